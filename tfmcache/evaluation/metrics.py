@@ -1,0 +1,123 @@
+"""Test-then-train scores in constant memory, beside the two trivial baselines."""
+
+from typing import Any
+
+import numpy as np
+
+from tfmcache.errors import InputError
+
+NO_ANSWER = -1
+_CONFIDENCE_BINS = 15
+_SMALLEST_PROBABILITY = 1e-15  # A class never seen before has probability 0, and must not cost infinity.
+_CURVE_POINTS = 200
+_FIRST_WINDOW = 100
+
+
+class Baselines:
+    """No-Change and Majority. A label is known once `delay` further rows have been predicted."""
+
+    def __init__(self, delay: int = 0) -> None:
+        self._hidden_rows = delay + 1
+        self._waiting = np.empty(0, np.int64)
+        self._newest = NO_ANSWER
+        self._counts = np.zeros(1, np.int64)
+
+    def predict(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Both baselines' answers for the next rows, whose labels are `y` (-1: none)."""
+        queue = np.concatenate([self._waiting, y])
+        due = max(0, len(queue) - self._hidden_rows)
+        self._waiting = queue[due:]
+        # The label that arrives just before each row.
+        arrived = np.concatenate([np.full(len(y) - due, NO_ANSWER), queue[:due]])
+        latest = np.maximum.accumulate(np.where(arrived >= 0, np.arange(len(y)), -1))
+        no_change = np.where(latest >= 0, arrived[latest], self._newest)
+
+        before = _widened(self._counts, arrived.max() + 1)
+        counts = before + np.cumsum(arrived[:, None] == np.arange(len(before)), axis=0)  # (rows, classes)
+        self._newest, self._counts = int(no_change[-1]), counts[-1].copy()
+        return no_change, np.where(no_change >= 0, counts.argmax(axis=1), NO_ANSWER)
+
+
+class Scorecard:
+    """Scores every labelled row after the first `warmup` rows; chunk sizes do not matter."""
+
+    def __init__(self, warmup: int = 100, delay: int = 0) -> None:
+        if warmup < 0 or delay < 0:
+            raise InputError(f"the warm-up and the delay must be 0 or more, not {warmup} and {delay}")
+        self.warmup, self.rows = warmup, 0
+        self._baselines = Baselines(delay)
+        self._by_class = np.zeros((3, 0))  # true, predicted, both
+        self._loss = 0.0
+        self._overconfidence = np.zeros(_CONFIDENCE_BINS)
+        self._window = _FIRST_WINDOW
+        self._by_window = np.zeros((4, _CURVE_POINTS))  # scored; right by the model, No-Change, Majority
+
+    def update(self, y: np.ndarray, probabilities: np.ndarray) -> None:
+        """`y` is (rows,), -1 for no label. `probabilities` is (rows, classes); all zeros is no answer."""
+        y, probabilities = np.asarray(y, np.int64), np.asarray(probabilities, np.float64)
+        if probabilities.ndim != 2 or len(probabilities) != len(y) or not np.isfinite(probabilities).all():
+            raise ValueError(f"expected finite probabilities for {len(y)} rows, got {probabilities.shape}")
+        if not len(y):
+            return
+        position = np.arange(self.rows, self.rows + len(y))
+        self.rows += len(y)
+        no_change, majority = self._baselines.predict(y)
+        scored = (y >= 0) & (position >= self.warmup)
+        classes = max(probabilities.shape[1], y.max() + 1, self._by_class.shape[1], 1)
+        y, probabilities = y[scored], _widened(probabilities[scored], classes)
+
+        answer, confidence = answers(probabilities), probabilities.max(axis=1)
+        right = answer == y
+        tallies = [np.bincount(codes, minlength=classes) for codes in (y, answer[answer >= 0], y[right])]
+        self._by_class = _widened(self._by_class, classes) + tallies
+        self._loss -= np.log(probabilities[np.arange(len(y)), y].clip(_SMALLEST_PROBABILITY)).sum()
+        bins = (confidence * _CONFIDENCE_BINS).astype(int).clip(0, _CONFIDENCE_BINS - 1)
+        self._overconfidence += np.bincount(bins, confidence - right, _CONFIDENCE_BINS)
+        self._add_to_curve(position[scored], [y == y, right, no_change[scored] == y, majority[scored] == y])
+
+    def summary(self) -> dict[str, Any]:
+        """Plain numbers, ready for JSON; None where a score is undefined."""
+        scored, right, no_change, majority = self._by_window.sum(axis=1)
+        true, predicted, both = self._by_class
+        by_chance = true @ predicted / max(scored, 1)
+        return {
+            "rows": self.rows,
+            "scored": int(scored),
+            "accuracy": _ratio(right, scored),
+            "balanced_accuracy": _ratio((both[true > 0] / true[true > 0]).sum(), (true > 0).sum()),
+            "kappa": _ratio(right - by_chance, scored - by_chance),
+            "kappa_t": _ratio(right - no_change, scored - no_change),
+            "log_loss": _ratio(self._loss, scored),
+            "calibration_error": _ratio(np.abs(self._overconfidence).sum(), scored),
+            "no_change": _ratio(no_change, scored),
+            "majority": _ratio(majority, scored),
+        }
+
+    def curve(self) -> dict[str, list[float]]:
+        """Accuracy in at most 200 equal windows; `row` is where each one ends."""
+        used = np.flatnonzero(self._by_window[0])
+        accuracy, no_change, majority = (self._by_window[1:, used] / self._by_window[0, used]).tolist()
+        ends = np.minimum((used + 1) * self._window, self.rows).tolist()
+        return {"row": ends, "accuracy": accuracy, "no_change": no_change, "majority": majority}
+
+    def _add_to_curve(self, position: np.ndarray, hits: list[np.ndarray]) -> None:
+        while self.rows > self._window * _CURVE_POINTS:  # Merge neighbours, to keep the size fixed.
+            self._by_window = _widened(self._by_window[:, ::2] + self._by_window[:, 1::2], _CURVE_POINTS)
+            self._window *= 2
+        self._by_window += [np.bincount(position // self._window, hit, _CURVE_POINTS) for hit in hits]
+
+
+def answers(probabilities: np.ndarray) -> np.ndarray:
+    """The most probable class of each row, or NO_ANSWER for a row of zeros."""
+    return np.where(probabilities.any(axis=1), _widened(probabilities, 1).argmax(axis=1), NO_ANSWER)
+
+
+def _widened(array: np.ndarray, size: int) -> np.ndarray:
+    """Zeros appended along the last axis, up to `size`."""
+    if (missing := size - array.shape[-1]) <= 0:
+        return array
+    return np.concatenate([array, np.zeros((*array.shape[:-1], missing), array.dtype)], axis=-1)
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole > 0 else None

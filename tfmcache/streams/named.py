@@ -1,0 +1,164 @@
+"""Streams by name: read from a folder the user names, generated, or fetched by CapyMOA."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tfmcache.errors import InputError
+from tfmcache.extras import import_extra
+
+Arrays = tuple[np.ndarray, np.ndarray]
+SUFFIXES = (".csv.gz", ".csv", ".arff")
+USP = "the USP data stream repository (https://sites.google.com/view/uspdsrepository)"
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Rows in arrival order. Classes are numbered in the order of their first appearance."""
+
+    name: str
+    x: np.ndarray  # (rows, columns) float64
+    y: np.ndarray  # (rows,) int64
+    nominal: dict[int, int] = field(default_factory=dict)  # column -> its number of values
+    drifts: tuple[int, ...] = ()  # the first row of each new concept, where that is known
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.x.tobytes() + self.y.tobytes() + repr(self.nominal).encode()).hexdigest()
+
+    def shuffled(self, block: int, seed: int) -> "Stream":
+        """Permute the rows inside each block, which removes short-range order and keeps drift."""
+        rows = len(self.y)
+        order = np.lexsort((np.random.default_rng(seed).random(rows), np.arange(rows) // block))
+        return replace(self, x=self.x[order], y=pd.factorize(self.y[order])[0])
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to make a stream or else where to get its file, and what a file does not record."""
+
+    make: Callable[[int | None], Arrays] | None = None  # takes the most rows wanted
+    origin: str = ""
+    nominal: tuple[int, ...] = ()
+    drifts: tuple[int, ...] = ()
+
+
+def _drain(stream: Any, rows: int, limit: int | None) -> Arrays:
+    instances = list(islice(stream, min(rows, limit or rows)))
+    return np.array([row.x for row in instances]), np.array([row.y_index for row in instances])
+
+
+def _generators() -> tuple[Any, Any]:
+    return import_extra("capymoa.stream.generator", "capymoa"), import_extra(
+        "capymoa.stream.drift", "capymoa"
+    )
+
+
+def _agr_a(limit: int | None) -> Arrays:
+    generator, drift = _generators()
+    parts = []
+    for number, function in enumerate((1, 4, 7, 10)):
+        concept = generator.AgrawalGenerator(instance_random_seed=0, classification_function=function)
+        parts += [drift.AbruptDrift(position=7500 * number), concept] if number else [concept]
+    return _drain(drift.DriftStream(stream=parts), 30_000, limit)
+
+
+def _sea_g(limit: int | None) -> Arrays:
+    generator, drift = _generators()
+    before, after = (generator.SEA(instance_random_seed=0, function=function) for function in (1, 3))
+    stream = drift.DriftStream(stream=[before, drift.GradualDrift(position=50_000, width=10_000), after])
+    return _drain(stream, 100_000, limit)
+
+
+def _rbf_m(limit: int | None) -> Arrays:
+    generator, _ = _generators()
+    stream = generator.RandomRBFGeneratorDrift(
+        model_random_seed=0,
+        instance_random_seed=0,
+        number_of_classes=5,
+        number_of_drifting_centroids=50,
+        magnitude_of_change=1e-4,
+    )
+    return _drain(stream, 100_000, limit)
+
+
+def _tree_r(limit: int | None) -> Arrays:
+    generator, drift = _generators()
+    stream = drift.RecurrentConceptDriftStream(
+        [generator.RandomTreeGenerator(instance_random_seed=0, tree_random_seed=seed) for seed in (1, 2, 3)],
+        max_recurrences_per_concept=4,
+        transition_type_template=drift.AbruptDrift(position=5000),
+    )
+    return _drain(stream, 60_000, limit)
+
+
+def _electricity(limit: int | None) -> Arrays:
+    datasets = import_extra("capymoa.datasets", "capymoa")
+    try:
+        stream = datasets.Electricity()
+    except OSError as error:
+        raise InputError(
+            f"CapyMOA could not download electricity ({error}); name a folder that holds it with data=FOLDER"
+        ) from error
+    return _drain(stream, len(stream), limit)
+
+
+def _sine(limit: int | None) -> Arrays:
+    """Two columns decide the class by a sine wave, three are noise; each drift moves the wave."""
+    generator = np.random.default_rng(0)
+    x = generator.uniform(-1, 1, (4000, 5))
+    phase = np.repeat([0.0, 0.5, 1.0, 1.5], 1000) * np.pi
+    y = x[:, 1] > 0.6 * np.sin(np.pi * x[:, 0] + phase)
+    return x[:limit], y[:limit]
+
+
+SOURCES = {
+    # The paper's nine streams.
+    "electricity": Source(_electricity, nominal=(1,)),
+    "noaa": Source(origin=USP),
+    "meter": Source(origin=USP),
+    "rialto": Source(origin=USP),
+    "posture": Source(origin=USP),
+    "agr_a": Source(_agr_a, nominal=(3, 4, 5), drifts=(7500, 15_000, 22_500)),
+    "sea_g": Source(_sea_g),
+    "rbf_m": Source(_rbf_m),
+    "tree_r": Source(_tree_r, nominal=(0, 1, 2, 3, 4), drifts=tuple(range(5000, 60_000, 5000))),
+    # For breadth.
+    "posture_part": Source(origin="UCI's Localization Data for Person Activity (one person, shuffled)"),
+    "covtype_part": Source(origin="UCI's Covertype (the first 60,000 rows)"),
+    "keystroke": Source(origin=USP),
+    "outdoor": Source(origin=USP),
+    "digits_shuffled": Source(origin="scikit-learn's load_digits (shuffled)"),
+    "gas_shuffled": Source(origin="UCI's Gas Sensor Array Drift (3,000 shuffled rows)"),
+    "sine": Source(_sine, drifts=(1000, 2000, 3000)),
+}
+
+
+def load_stream(name: str, folder: str | Path | None = None, limit: int | None = None) -> Stream:
+    """The first `limit` rows of a stream. A file in `folder` comes before a generator or a download."""
+    if folder is not None and not Path(folder).is_dir():
+        raise InputError(f"the stream folder {folder} does not exist")
+    source = SOURCES.get(name, Source())
+    files = [] if folder is None else [Path(folder, name + suffix) for suffix in SUFFIXES]
+    if path := next(filter(Path.is_file, files), None):
+        from tfmcache.streams.files import load_arrays
+
+        x, y = load_arrays(path, limit=limit)
+    elif source.make:
+        x, y = source.make(limit)
+    else:
+        hint = f"get it from {source.origin}" if source.origin else f"known streams: {', '.join(SOURCES)}"
+        raise InputError(
+            f"no stream {name!r}: name a folder with data=FOLDER that holds {name}.csv, .csv.gz or .arff, "
+            f"label last; {hint}"
+        )
+    nominal = {column: int(np.nanmax(x[:, column])) + 1 for column in source.nominal}
+    drifts = tuple(row for row in source.drifts if row < len(y))
+    return Stream(name, np.ascontiguousarray(x, dtype=np.float64), pd.factorize(y)[0], nominal, drifts)

@@ -1,0 +1,68 @@
+"""What every file format is read into: named columns of raw values, a batch of rows at a time."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from tfmcache.errors import InputError
+from tfmcache.limits import MAX_COLUMNS
+from tfmcache.streams.values import Column
+
+Note = Callable[[str], None]  # Tells the user of a decision that the file left open.
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What is left at its default is worked out from the file."""
+
+    target: str | None = None
+    separator: str | None = None
+    header: int | None = None  # the line that holds the column names; 0 for none
+    decimal: str | None = None
+    date_format: str | None = None
+    text: Sequence[str] = ()  # columns whose cells need not agree on a format
+    encoding: str = "utf-8-sig"
+
+
+class Batch(NamedTuple):
+    features: dict[str, Column]
+    labels: Sequence[Any]  # None for no label
+    lines: Sequence[int]  # where each row starts in the file
+
+
+def batch_rows(width: int) -> int:
+    return max(256, min(8192, 2**17 // max(width, 1)))
+
+
+def transposed(rows: Iterable[tuple[int, Sequence[Any]]], width: int) -> Iterator[tuple[tuple, list[tuple]]]:
+    """Numbered rows to batches of (line numbers, columns)."""
+    rows = iter(rows)
+    while batch := list(islice(rows, batch_rows(width))):
+        lines, cells = zip(*batch, strict=True)
+        yield lines, list(zip(*cells, strict=True))
+
+
+def choose_target(names: Sequence[str], target: str | None) -> str:
+    """Checks the column names, and returns the target's: the last unless one is asked for."""
+    if len(names) < 2:
+        raise InputError("found fewer than two columns; a stream needs at least one feature and a label")
+    if len(names) - 1 > MAX_COLUMNS:
+        raise InputError(f"{len(names) - 1:,} feature columns, and a stream holds at most {MAX_COLUMNS:,}")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"two columns are named {repeated[0]!r}; rename one")
+    return names[-1] if target is None else find_column(names, target)
+
+
+def find_column(names: Sequence[str], wanted: str) -> str:
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    if close := alike or difflib.get_close_matches(wanted, names, n=1):
+        raise InputError(f"no column is named {wanted!r}; did you mean {close[0]!r}?")
+    shown = names if len(names) <= 12 else [*names[:6], "...", *names[-3:]]
+    raise InputError(f"no column is named {wanted!r}; the columns are {', '.join(shown)}")
