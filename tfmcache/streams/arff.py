@@ -33,7 +33,8 @@ class _Lines:
         self.date_formats: list[str | None] = []  # one for each attribute
 
     def __iter__(self) -> Iterator[str]:
-        for self.number, line in enumerate(self._lines, 1):
+        for line in self._lines:
+            self.number += 1
             line = line.strip()
             if "%" in line:
                 line = _COMMENT.sub(r"\1", line).rstrip()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from tfmcache.errors import InputError
+from tfmcache.streams.cells import is_missing, read_value
 from tfmcache.streams.formats import TextColumn, decimal_mark
 from tfmcache.streams.layout import Layout, Row, find_layout, find_separator
 from tfmcache.streams.table import Batch, Note, ReadOptions, choose_target, find_column, transposed
@@ -28,15 +29,20 @@ def read_delimited(lines: Iterator[str], options: ReadOptions, note: Note) -> It
     readers = {
         name: TextColumn(name, note, usual_decimal, options.decimal, options.date_format)
         for name in layout.names
-        if name != target and name not in as_text
     }
     for numbers, cells in transposed(_data_rows(chain(sample, rows), layout), len(layout.names)):
         columns = dict(zip(layout.names, cells, strict=True))
         labels = [None if label.strip() in _NO_LABEL else label for label in columns.pop(target)]
         features = {
-            name: readers[name].read(c, numbers) if name in readers else c for name, c in columns.items()
+            name: _as_categories(column) if name in as_text else readers[name].read(column, numbers)
+            for name, column in columns.items()
         }
         yield Batch(features, labels, numbers)
+
+
+def _as_categories(cells: Iterable[str]) -> list[str]:
+    """Marked, so that "007" is not read as 7."""
+    return [cell if is_missing(read_value(cell)) else f"#{cell.strip()}" for cell in cells]
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:

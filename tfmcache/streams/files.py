@@ -44,13 +44,18 @@ class StreamFile:
         self.path, self._options = str(path), options or ReadOptions()
         self._note = note or logging.getLogger(__name__).warning
         self.labels: list[str] = []
+        self.rows_read = 0
         self.fraction_read: float | None = None  # unknown for a pipe
 
     def __iter__(self) -> Iterator[Chunk]:
         name = "standard input" if self.path == STANDARD_INPUT else self.path
         try:
             with ExitStack() as stack:
-                yield from self._chunks(stack)
+                if self.path == STANDARD_INPUT:
+                    yield from self._chunks(sys.stdin.buffer, 0, stack)
+                else:
+                    raw = stack.enter_context(open(self.path, "rb"))
+                    yield from self._chunks(raw, os.path.getsize(self.path) if raw.seekable() else 0, stack)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         except UnicodeError as error:
@@ -61,22 +66,18 @@ class StreamFile:
         except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{name}: the compressed file is damaged or cut short ({error})") from None
 
-    def _chunks(self, stack: ExitStack) -> Iterator[Chunk]:
-        raw: Any = (
-            sys.stdin.buffer if self.path == STANDARD_INPUT else stack.enter_context(open(self.path, "rb"))
-        )  # noqa: SIM115
-        size = os.fstat(raw.fileno()).st_size if self.path != STANDARD_INPUT and raw.seekable() else 0
+    def _chunks(self, raw: Any, size: int, stack: ExitStack) -> Iterator[Chunk]:
         batches, place = self._batches(raw, stack)
         encoder, target = RowEncoder(), Target(self._note, place)
-        self.labels, rows = target.classes.labels, 0
+        self.labels = target.classes.labels
         for batch in batches:
             y = target.codes(batch.labels, batch.lines)
             self.fraction_read = raw.tell() / size if size else None
-            rows += len(y)
+            self.rows_read += len(y)
             for x in encoder.learn_columns(batch.features, y >= 0):
                 yield Chunk(x, y[: len(x)])
                 y = y[len(x) :]
-        if not rows:
+        if not self.rows_read:
             raise InputError("the file has no rows of data")
 
     def _batches(self, raw: Any, stack: ExitStack) -> tuple[Iterator[Batch], str]:
@@ -124,7 +125,10 @@ def _open_zip(raw: Any) -> Any:
     names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
     if len(names) != 1:
         raise InputError("this is a workbook or an archive of several files; save the one table as CSV")
-    return archive.open(names[0])
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # a password, or a rare method
+        raise InputError(f"unpack this archive first ({error})") from None
 
 
 def _open_zstd(raw: Any) -> Any:

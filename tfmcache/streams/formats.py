@@ -24,7 +24,11 @@ _NUMBER = {
 }
 _TO_PLAIN = {mark: str.maketrans(mark, ".", group) for mark, group in _GROUPING.items()}
 _WITH_UNIT = re.compile(r"([$€£¥]?) ?([-+\u2212]?\d(?:[\d.,'\s]*\d)?)(\s?[%$€£¥]|\s?°[CF]?|\s[^\W\d][\w/]*|)")
-_DECORATED_NUMBER = re.compile(r"[-+($€£¥\s]*\d[\d.,'\s]*([-)%$€£¥]|\s[^\W\d]\S*)?")
+_DECORATED_NUMBER = re.compile(
+    rf"[-+($€£¥\s]*({_NUMBER['.'].pattern}|{_NUMBER[','].pattern})([-)%$€£¥]|\s[^\W\d]\S*)?\s*"
+)
+_ADDRESS = re.compile(r"\d+(\.\d+){3}")  # 192.168.100.200 is no proof of points between thousands.
+_AS_NAN = dict.fromkeys(["", "?", "NA", "N/A", "n/a", "null", "NULL"], "nan")
 _DATE = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3\d{4}|\d\d?/\d\d?/\d\d"
     r"|[A-Za-z]{3,9} \d\d?,? \d{4})([ T,]+\d\d?:\d\d.*)?"
@@ -34,8 +38,9 @@ _DATE = re.compile(
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark that the cells prove: "12,5" and "1.234,5" do, "1,234" does not."""
     votes = {".": 0, ",": 0}
-    for cell in cells:
-        if len(marks := [mark for mark in votes if _NUMBER[mark].fullmatch(cell.strip())]) == 1:
+    for cell in map(str.strip, cells):
+        marks = [mark for mark in votes if _NUMBER[mark].fullmatch(cell)]
+        if len(marks) == 1 and not _ADDRESS.fullmatch(cell):
             votes[marks[0]] += 1
     return max(votes, key=votes.__getitem__) if any(votes.values()) else None
 
@@ -57,14 +62,15 @@ class TextColumn:
 
     def read(self, cells: Sequence[str], lines: Sequence[int]) -> Column:
         if (numbers := self._plain_numbers(cells)) is not None:
-            self._check_mixture({"": 0.0}, cells, lines)
+            if not np.isnan(numbers).all():
+                self._check_mixture({"": 0.0}, cells, lines)
             return numbers
         present = {}  # Each distinct cell is read once.
         for cell in dict.fromkeys(cells):
             if (value := read_value(cell)) == value:
                 present[cell] = value
         words = [cell for cell, value in present.items() if isinstance(value, str)]
-        if self._dated or (words and not self._has_values and all(_DATE.fullmatch(w.strip()) for w in words)):
+        if self._dated or (not self._has_values and 2 * sum(map(self._is_like_date, words)) > len(words)):
             values = self._dates(words, cells, lines)
         else:
             values = self._numbers(list(present), cells, lines)
@@ -79,19 +85,29 @@ class TextColumn:
         joined = "".join(cells)
         if "_" in joined or self._dated:
             return None
-        if (self.decimal or self.usual_decimal) == ",":
+        mark = self.decimal or self.usual_decimal or "."
+        if mark == ",":
             if "." in joined:
                 return None
             cells = [cell.replace(",", ".") for cell in cells]
-        try:
-            numbers = np.array([cell or "nan" for cell in cells] if "" in cells else cells, np.float64)
-        except ValueError:
-            return None
-        return None if np.isinf(numbers).any() else numbers
+        for attempt in (cells, map(_AS_NAN.get, cells, cells)):
+            with suppress(ValueError):
+                numbers = np.fromiter(map(float, attempt), np.float64, len(cells))
+                if mark in joined:
+                    self.decimal = mark
+                return None if np.isinf(numbers).any() else numbers
+        return None
+
+    def _is_like_date(self, word: str) -> bool:
+        return bool(
+            _DATE.fullmatch(word.strip()) or (self.date_format and _leading_dates([word], self.date_format))
+        )
 
     def _numbers(self, distinct: list[str], cells: Sequence[str], lines: Sequence[int]) -> dict[str, Any]:
         """The cells that are numbers with a unit, thousands marks or a decimal comma."""
         parts = {cell: match for cell in distinct if (match := _WITH_UNIT.fullmatch(cell.strip()))}
+        if 2 * len(parts) < len(distinct) and not self._has_values:
+            return {}  # a column of text
         if self._unit is None and distinct:
             units = {(match[1], match[3]) for match in parts.values()}
             self._unit = units.pop() if len(units) == 1 and len(parts) == len(distinct) else ("", "")
@@ -115,11 +131,12 @@ class TextColumn:
     def _dates(self, words: list[str], cells: Sequence[str], lines: Sequence[int]) -> dict[str, Any]:
         if not words:
             return {}
-        formats = [self.date_format] if self.date_format else _date_formats(words[0].strip())
+        example = next(filter(self._is_like_date, words), words[0]).strip()
+        formats = [self.date_format] if self.date_format else _date_formats(example)
         readings = {form: _leading_dates(words, form) for form in formats}
         form = max(readings, key=lambda form: len(readings[form]), default=None)
         dates = readings[form] if form else []
-        if not dates and not self._dated and not self.date_format:
+        if not formats and not self._dated:
             return {}  # It only looked like a date.
         if len(dates) < len(words):
             raise self._error(words[len(dates)], cells, lines, f"is no date like {form}", "--date-format")

@@ -23,8 +23,16 @@ class ReadOptions:
     header: int | None = None  # the line that holds the column names; 0 for none
     decimal: str | None = None
     date_format: str | None = None
-    text: Sequence[str] = ()  # columns whose cells need not agree on a format
+    text: Sequence[str] = ()  # columns to read as categories, whatever they hold
     encoding: str = "utf-8-sig"
+
+    def __post_init__(self) -> None:
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise InputError(f"the separator must be one character, such as ';', not {self.separator!r}")
+        try:
+            "text".encode(self.encoding)
+        except LookupError:
+            raise InputError(f"{self.encoding!r} is no text encoding; try utf-8, utf-16 or cp1252") from None
 
 
 class Batch(NamedTuple):

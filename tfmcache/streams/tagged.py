@@ -46,7 +46,7 @@ def from_json(saved: Any) -> Hashable:
         return saved
     tag, *parts = saved
     if tag == "numpy":
-        return np.array(from_json(parts[1]), dtype=parts[0])[()]
+        return np.array([from_json(parts[1])], dtype=parts[0])[0]
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](map(from_json, parts))
     return _AS_TEXT[tag][2](parts[0])
