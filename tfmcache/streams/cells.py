@@ -42,6 +42,11 @@ def is_missing(value: Any) -> bool:
     return isinstance(value, Hashable) and bool(value != value)
 
 
+def tidy(text: str) -> str:
+    """One spelling for texts that look the same: accents composed, spaces single and plain."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def read_value(value: Any) -> Cell:
     if isinstance(value, str):
         return _read_short_text(value) if len(value) <= _LONGEST_CATEGORY else _read_long_text(value)
@@ -73,7 +78,7 @@ def read_value(value: Any) -> Cell:
 
 @lru_cache(maxsize=1024)
 def _read_short_text(text: str) -> Cell:
-    text = unicodedata.normalize("NFC", text).strip()
+    text = tidy(text)
     if (word := _WORDS.get(text.lower())) is not None:
         return word
     try:

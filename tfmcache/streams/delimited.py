@@ -30,7 +30,8 @@ def read_delimited(lines: Iterator[str], options: ReadOptions, note: Note) -> It
         name: TextColumn(name, note, usual_decimal, options.decimal, options.date_format)
         for name in layout.names
     }
-    for numbers, cells in transposed(_data_rows(chain(sample, rows), layout), len(layout.names)):
+    data = _data_rows(_without_totals(chain(sample, rows), note), layout)
+    for numbers, cells in transposed(data, len(layout.names)):
         columns = dict(zip(layout.names, cells, strict=True))
         labels = [None if label.strip() in _NO_LABEL else label for label in columns.pop(target)]
         features = {
@@ -59,6 +60,18 @@ def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
         raise InputError(
             f"line {line}: a quote is unclosed or misplaced, or a cell too long ({error})"
         ) from None
+
+
+def _without_totals(rows: Iterator[Row], note: Note) -> Iterator[Row]:
+    """Leaves out a spreadsheet's closing row of totals."""
+    last = next(rows)
+    for row in rows:
+        yield last
+        last = row
+    if last[1][0].strip(" :").lower() in ("total", "totals", "grand total", "sum"):
+        note(f"skipped line {last[0]} as a row of totals")
+    else:
+        yield last
 
 
 def _data_rows(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:

@@ -37,7 +37,7 @@ def find_separator(lines: Sequence[str]) -> str:
         return max(widths.values(), default=0)
 
     best = max(_SEPARATORS, key=even_lines)
-    return " " if even_lines(" ") > 4 * even_lines(best) else best
+    return " " if even_lines(" ") > 2 * even_lines(best) else best
 
 
 def find_layout(sample: Sequence[Row], options: ReadOptions, note: Note) -> Layout:
@@ -51,6 +51,8 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, note: Note) -> Layo
         body = rows[start:]
     if start:
         note(f"skipped what is above line {rows[start][0]} as a title")
+    if header is not None and body and set("".join(body[0][1])) <= set("-="):
+        note(f"skipped line {body.pop(0)[0]} as a rule under the header")
     if not body:
         raise InputError(f"no rows of data follow line {rows[-1][0]}")
 
@@ -71,7 +73,7 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, note: Note) -> Layo
         note(f"line {line} has no name for the first column, so it is left out as row names")
         names, width = names[len(names) != width - 1 :], width - 1
     names = names[: max(width, _used_width(names))]
-    return Layout([name or str(i + 1) for i, name in enumerate(names)], line + 1, row_names)
+    return Layout([name or str(i + 1) for i, name in enumerate(names)], body[0][0], row_names)
 
 
 def _find_header(rows: Sequence[Row], options: ReadOptions, note: Note) -> int | None:
@@ -95,11 +97,12 @@ def _find_header(rows: Sequence[Row], options: ReadOptions, note: Note) -> int |
     # Above the data come sparse rows (titles, export details) and rows of names.
     named = []
     for i, (_, cells) in enumerate(rows[:_LONGEST_PREAMBLE]):
-        if _is_title(cells) or _filled(cells) < usual_cells - 1:
-            if has_words_for_numbers(cells) and 2 * _filled(cells) > usual_cells and not _is_title(cells):
-                named.append(i)
-        elif has_words_for_numbers(cells):
+        sparse = _is_title(cells) or _filled(cells) < usual_cells - 1
+        half_full = not _is_title(cells) and 2 * _filled(cells) > usual_cells
+        if has_words_for_numbers(cells) and (named or half_full):
             named.append(i)
+        elif sparse:
+            continue
         elif not named and _stands_out(cells, [c for _, c in rows[i + 1 :] if c != cells], options.target):
             if any(map(_is_value, cells)):
                 note(f"took line {rows[i][0]} for column names; if it is data, pass --header 0")
@@ -125,7 +128,7 @@ def _stands_out(cells: list[str], below: list[list[str]], target: str | None) ->
     new = [i for i in words if all(row[i : i + 1] != [cells[i]] for row in below)]
     if not any(map(_is_value, cells)):
         return 2 * len(new) > len(words)
-    return _used_width(cells) - 1 in new or any(cells[i] == target for i in new)
+    return new == words and any(i == _used_width(cells) - 1 or cells[i] == target for i in new)
 
 
 def _is_value(cell: str) -> bool:

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from tfmcache.errors import InputError
-from tfmcache.extras import import_extra
 
 Arrays = tuple[np.ndarray, np.ndarray]
 SUFFIXES = (".csv.gz", ".csv", ".arff")
@@ -55,14 +54,9 @@ def _drain(stream: Any, rows: int, limit: int | None) -> Arrays:
     return np.array([row.x for row in instances]), np.array([row.y_index for row in instances])
 
 
-def _generators() -> tuple[Any, Any]:
-    return import_extra("capymoa.stream.generator", "capymoa"), import_extra(
-        "capymoa.stream.drift", "capymoa"
-    )
-
-
 def _agr_a(limit: int | None) -> Arrays:
-    generator, drift = _generators()
+    from capymoa.stream import drift, generator
+
     parts = []
     for number, function in enumerate((1, 4, 7, 10)):
         concept = generator.AgrawalGenerator(instance_random_seed=0, classification_function=function)
@@ -71,14 +65,16 @@ def _agr_a(limit: int | None) -> Arrays:
 
 
 def _sea_g(limit: int | None) -> Arrays:
-    generator, drift = _generators()
+    from capymoa.stream import drift, generator
+
     before, after = (generator.SEA(instance_random_seed=0, function=function) for function in (1, 3))
     stream = drift.DriftStream(stream=[before, drift.GradualDrift(position=50_000, width=10_000), after])
     return _drain(stream, 100_000, limit)
 
 
 def _rbf_m(limit: int | None) -> Arrays:
-    generator, _ = _generators()
+    from capymoa.stream import generator
+
     stream = generator.RandomRBFGeneratorDrift(
         model_random_seed=0,
         instance_random_seed=0,
@@ -90,7 +86,8 @@ def _rbf_m(limit: int | None) -> Arrays:
 
 
 def _tree_r(limit: int | None) -> Arrays:
-    generator, drift = _generators()
+    from capymoa.stream import drift, generator
+
     stream = drift.RecurrentConceptDriftStream(
         [generator.RandomTreeGenerator(instance_random_seed=0, tree_random_seed=seed) for seed in (1, 2, 3)],
         max_recurrences_per_concept=4,
@@ -100,7 +97,8 @@ def _tree_r(limit: int | None) -> Arrays:
 
 
 def _electricity(limit: int | None) -> Arrays:
-    datasets = import_extra("capymoa.datasets", "capymoa")
+    from capymoa import datasets
+
     try:
         stream = datasets.Electricity()
     except OSError as error:

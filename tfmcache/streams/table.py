@@ -56,7 +56,9 @@ def transposed(rows: Iterable[tuple[int, Sequence[Any]]], width: int) -> Iterato
 def choose_target(names: Sequence[str], target: str | None) -> str:
     """Checks the column names, and returns the target's: the last unless one is asked for."""
     if len(names) < 2:
-        raise InputError("found fewer than two columns; a stream needs at least one feature and a label")
+        raise InputError(
+            "found fewer than two columns, but a feature and a label are needed (see --separator)"
+        )
     if len(names) - 1 > MAX_COLUMNS:
         raise InputError(f"{len(names) - 1:,} feature columns, and a stream holds at most {MAX_COLUMNS:,}")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_CLASSES
-from tfmcache.streams.cells import is_missing
+from tfmcache.streams.cells import is_missing, tidy
 from tfmcache.streams.labels import LabelCodes
 from tfmcache.streams.table import Note
 
@@ -53,7 +53,7 @@ class Target:
 
 
 def _name(label: Any) -> str:
-    text = "" if is_missing(label) else unicodedata.normalize("NFC", str(label)).strip()
+    text = "" if is_missing(label) else tidy(str(label))
     # pandas writes 1 as 1.0 in a column that has gaps.
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 

@@ -1,0 +1,104 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tfmcache.cli import main
+from tfmcache.evaluation.outputs import spreadsheet_text
+
+TABLE = "x,y\n" + "".join(f"{i % 2},{'' if i == 150 else ['low', '=high'][i % 2]}\n" for i in range(300))
+
+
+@pytest.fixture(autouse=True)
+def stream_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.csv").write_text(TABLE)
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Replaces the model by one that answers with the first feature; lists the settings asked for."""
+    settings = []
+
+    def load_replay(*asked):
+        settings.append(asked)
+        return lambda x, y: np.where(x[:, :1] == [0, 1], 0.75, 0.25)
+
+    monkeypatch.setattr("tfmcache.evaluation.evaluate.load_replay", load_replay)
+    return settings
+
+
+def test_json_holds_the_scores(loaded, capsys):
+    assert main(["evaluate", "in.csv", "--json", "--delay", "1", "--budget", "64", "--device", "cpu"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert loaded == [(None, 64, 1, "cpu")]
+    assert (scores["rows"], scores["scored"], scores["unlabelled"]) == (300, 199, 1)
+    assert scores["accuracy"] == scores["balanced_accuracy"] == scores["kappa"] == scores["kappa_t"] == 1
+    assert scores["no_change"] == 198 / 199  # Two rows back has the same label, except across the gap.
+    assert scores["classes"] == ["low", "=high"] and scores["ms_per_row"] > 0
+
+
+def test_predictions_and_plot(loaded, capsys):
+    assert main(["evaluate", "in.csv", "--predictions", "out.csv", "--plot", "out.png"]) == 0
+    assert "300 rows read, 199 scored, 1 without a label" in capsys.readouterr().out
+    rows = list(csv.reader(Path("out.csv").read_text().splitlines()))
+    assert len(rows) == 301
+    assert rows[0] == ["row", "label", "prediction", "probability"]
+    assert rows[150:152] == [["150", "'=high", "'=high", "0.750000"], ["151", "", "low", "0.750000"]]
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+    assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv", "out.png"]
+
+
+def test_only_labels_that_a_spreadsheet_would_change_are_marked():
+    for label in ["=1+1", "@x", "+1", "-a", "007", "1-2", "1e5", "1.50", "12345678901234567890"]:
+        assert spreadsheet_text(label) == f"'{label}"
+    for label in ["up", "<=50K", "0", "-1", "2.5", "1st"]:
+        assert spreadsheet_text(label) == label
+
+
+def test_a_short_file_says_that_nothing_was_scored(loaded, capsys):
+    Path("in.csv").write_text("x,y\n0,a\n1,b\n")
+    assert main(["evaluate", "in.csv", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["accuracy"] is None and "nothing was scored" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.csv", "absent.csv: No such file"),
+        (".", "directory"),
+        ("in.csv --target z", "no column is named 'z'"),
+        ("in.csv --delay -1", "0 or more"),
+        ("in.csv --separator ab", "one character"),
+        ("in.csv --encoding klingon", "no text encoding"),
+        ("in.csv --predictions ./in.csv", "is an input"),
+        ("in.csv --predictions link.csv", "is an input"),
+        ("in.csv --predictions absent/out.csv", "folder that exists"),
+        ("in.csv --predictions out.png --plot out.png", "a file each"),
+        ("in.csv --plot out.docx", ".png"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_the_model_loads(loaded, capsys, arguments, message):
+    Path("link.csv").symlink_to("in.csv")
+    assert main(["evaluate", *arguments.split()]) == 1
+    out, err = capsys.readouterr()
+    assert not out and message in err and err.count("\n") == 1
+    assert not loaded and Path("in.csv").read_text() == TABLE
+
+
+def test_redirected_input_is_not_overwritten(loaded, monkeypatch, capsys):
+    with open("in.csv") as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert main(["evaluate", "-", "--predictions", "in.csv"]) == 1
+    assert "is an input" in capsys.readouterr().err
+
+
+def test_a_late_fault_leaves_earlier_predictions_whole(loaded, capsys):
+    Path("in.csv").write_text(TABLE + "1,low\n" * 9000 + "1\n")
+    Path("out.csv").write_text("earlier")
+    assert main(["evaluate", "in.csv", "--predictions", "out.csv"]) == 1
+    assert loaded and "line 9302" in capsys.readouterr().err
+    assert Path("out.csv").read_text() == "earlier" and len(list(Path().iterdir())) == 2

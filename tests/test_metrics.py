@@ -1,0 +1,90 @@
+import json
+import pickle
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from tfmcache.evaluation.metrics import Scorecard
+from tfmcache.streams.files import load_arrays
+
+STREAMS = Path(__file__).parents[2] / "shared" / "streams"
+
+
+def scored(y, probabilities, chunks=1, **options):
+    scorecard = Scorecard(**options)
+    for rows in np.array_split(np.arange(len(y)), chunks):
+        scorecard.update(np.asarray(y)[rows], np.asarray(probabilities)[rows])
+    return scorecard
+
+
+@pytest.mark.parametrize("chunks", [1, 7, 700])
+def test_scores_equal_scikit_learn(chunks):
+    random = np.random.default_rng(0)
+    y, probabilities = random.integers(4, size=600), random.dirichlet(np.ones(4), 600)
+    scores = scored(y, probabilities, chunks).summary()
+    y, probabilities, answer = y[100:], probabilities[100:], probabilities[100:].argmax(1)
+    assert (scores["rows"], scores["scored"]) == (600, 500)
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(y, answer))
+    assert scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(y, answer))
+    assert scores["kappa"] == pytest.approx(metrics.cohen_kappa_score(y, answer))
+    assert scores["log_loss"] == pytest.approx(metrics.log_loss(y, probabilities))
+    assert scores["kappa_t"] == pytest.approx(1 - (1 - scores["accuracy"]) / (1 - scores["no_change"]))
+
+
+@pytest.mark.parametrize("delay", [0, 1, 30, 10**12])
+@pytest.mark.parametrize("chunks", [1, 40])
+def test_baselines_see_only_labels_that_have_arrived(delay, chunks):
+    y = np.repeat(np.random.default_rng(1).integers(-1, 3, size=100), 3)
+    hits = []
+    for row in np.flatnonzero(y >= 0):
+        known = [label for label in y[: max(0, row - delay)] if label >= 0] or [-1]
+        counts = Counter(known)
+        hits.append([known[-1] == y[row], max(sorted(counts), key=counts.get) == y[row]])
+    scores = scored(y, np.zeros((300, 0)), chunks, warmup=0, delay=delay).summary()
+    assert scores["scored"] == len(hits)
+    assert [scores["no_change"], scores["majority"]] == pytest.approx(np.mean(hits, axis=0))
+
+
+def test_no_answer_is_wrong_and_classes_may_grow():
+    scorecard = Scorecard(warmup=0)
+    scorecard.update(np.array([0]), np.zeros((1, 0)))
+    scorecard.update(np.array([0, 0, 1]), np.array([[0.0], [1.0], [1.0]]))
+    scorecard.update(np.array([1]), np.array([[0.2, 0.8]]))
+    assert scorecard.summary()["accuracy"] == 2 / 5
+    assert np.isfinite(scorecard.summary()["log_loss"])
+
+
+def test_calibration_error_adds_both_directions():
+    y, probabilities = [0, 1, 0, 0], [[0.9, 0.1]] * 2 + [[0.6, 0.4]] * 2
+    assert scored(y, probabilities, warmup=0).summary()["calibration_error"] == pytest.approx(0.4)
+
+
+def test_undefined_scores_are_none():
+    assert scored([0] * 50, np.ones((50, 1))).summary()["accuracy"] is None
+    one_class = json.loads(json.dumps(scored([0] * 150, np.ones((150, 1))).summary(), allow_nan=False))
+    assert (one_class["accuracy"], one_class["kappa"], one_class["kappa_t"]) == (1, None, None)
+
+
+def test_broken_probabilities_are_not_scored():
+    with pytest.raises(ValueError, match="finite"):
+        scored([0], [[np.nan]])
+
+
+def test_the_curve_shows_a_drift_in_constant_memory():
+    y = np.repeat([0, 1], 40_000)
+    short, long = (scored(y[:rows], np.tile([1.0, 0.0], (rows, 1)), 20) for rows in (1000, 80_000))
+    curve = long.curve()
+    assert curve["accuracy"] == [float(row <= 40_000) for row in curve["row"]]
+    assert curve["row"][-1] == 80_000
+    assert len(pickle.dumps(long)) < len(pickle.dumps(short)) + 100
+
+
+@pytest.mark.skipif(not STREAMS.exists(), reason="the evaluation streams are not here")
+@pytest.mark.parametrize(("name", "published"), [("electricity", [0.853, 0.575]), ("noaa", [0.680, 0.686])])
+def test_baselines_equal_the_published_ones(name, published):
+    y = load_arrays(STREAMS / f"{name}.csv.gz").y
+    scores = scored(y, np.zeros((len(y), 0))).summary()
+    assert [round(scores["no_change"], 3), round(scores["majority"], 3)] == published
