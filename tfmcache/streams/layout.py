@@ -95,7 +95,7 @@ def _find_header(rows: Sequence[Row], options: ReadOptions, note: Note) -> int |
         return any(map(_is_word, above_numbers)) and not any(map(_is_value, cells))
 
     # Above the data come sparse rows (titles, export details) and rows of names.
-    named = []
+    named: list[int] = []
     for i, (_, cells) in enumerate(rows[:_LONGEST_PREAMBLE]):
         sparse = _is_title(cells) or _filled(cells) < usual_cells - 1
         half_full = not _is_title(cells) and 2 * _filled(cells) > usual_cells
@@ -138,7 +138,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    return isinstance(read_value(cell), str) and not _FORMATTED_VALUE.fullmatch(cell)
+    return isinstance(read_value(cell.strip("-=")), str) and not _FORMATTED_VALUE.fullmatch(cell)
 
 
 def _is_title(cells: list[str]) -> bool:
