@@ -1,0 +1,63 @@
+"""A prior over drifting classification streams, drawn in batches on any device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, rand
+
+from priors.columns import distort
+from priors.draws import coin, log_uniform
+from priors.drift import DRIFTS
+from priors.sources import Plan, features_cause_label, label_causes_features
+
+# "clusters" draws features from the label; the others are rules from features to the label.
+FAMILIES = {"linear": 0.12, "network": 0.15, "tree": 0.22, "oblique": 0.13, "prototypes": 0.05, "clusters": 0.33}
+
+
+class Streams(NamedTuple):
+    x: Tensor  # (streams, rows, columns), NaN where missing
+    y: Tensor  # (streams, rows)
+    drift: Tensor  # (streams,), an index into DRIFTS
+    family: Tensor  # (streams,), an index into FAMILIES
+
+
+def sample(
+    streams: int,
+    rows: int,
+    columns: int,
+    classes: int = 2,
+    *,
+    seed: int,
+    drifts: Sequence[str] = tuple(DRIFTS),
+    temporal_share: float = 0.35,
+    device: torch.device | str = "cpu",
+) -> Streams:
+    """Draw streams with more than half of `classes` classes each. The global random state is left alone."""
+    device = torch.device(device)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(seed)
+        drift_shares = [kind.share * (name in drifts) for name, kind in DRIFTS.items()]
+        drift = torch.tensor(drift_shares).multinomial(streams, replacement=True)
+        family = torch.tensor(list(FAMILIES.values())).multinomial(streams, replacement=True)
+        schedules = torch.stack([kind.schedule(streams, rows) for kind in DRIFTS.values()])
+        plan = Plan(
+            concepts=schedules[drift, torch.arange(streams)],
+            moves=torch.tensor([kind.moves for kind in DRIFTS.values()])[drift, None, None],
+            temporal=coin(temporal_share, streams, 1, 1),
+            classes=torch.randint(classes // 2 + 1, classes + 1, (streams, 1)),
+        )
+
+        x, y = torch.empty(streams, rows, columns), torch.empty(streams, rows, dtype=torch.long)
+        for index, name in enumerate(FAMILIES):
+            if (chosen := family == index).any():
+                part = Plan(*(field[chosen] for field in plan))
+                if name == "clusters":
+                    clean, y[chosen], nominal = label_causes_features(part, columns)
+                else:
+                    clean, y[chosen], nominal = features_cause_label(part, columns, name)
+                x[chosen] = distort(clean, nominal)
+
+        mislabelled = rand(streams, rows) < log_uniform(0.005, 0.25, streams, 1) * coin(0.3, streams, 1)
+        y = torch.where(mislabelled, (rand(streams, rows) * plan.classes).long(), y)
+        return Streams(x, rand(streams, classes).argsort(1).gather(1, y), drift, family)

@@ -1,0 +1,77 @@
+"""What every model family provides."""
+
+import torch
+from torch import Tensor, nn
+
+from tfmcache.limits import MAX_CLASSES
+from tfmcache.models import scaling
+from tfmcache.models.attention import DatapointAttention
+from tfmcache.models.config import ModelConfig
+from tfmcache.models.memory import Memory
+from tfmcache.models.state import Field, Layout, State
+
+UNSEEN_LOGIT = -1e4  # for classes that no readable row has
+
+
+class Model(nn.Module):
+    max_classes = MAX_CLASSES
+    # True if a row's own label only enters its ring entries, so that one pass both predicts and learns.
+    binds_labels_late = False
+    # True if `refresh` does something, so that a chunk has to end where a refresh is due.
+    refreshes = False
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    @property
+    def cacheable(self) -> bool:
+        return self.config.mask != "bidirectional"
+
+    def class_slots(self, classes: int) -> int:
+        """The width of the one-hot labels and of the logits for a stream with this many classes."""
+        return self.max_classes
+
+    def layout(self, columns: int, classes: int, capacity: int) -> Layout:
+        """The state of a stream that remembers `capacity` rows. Families add their rings to this."""
+        return scaling.layout(columns, capacity)
+
+    def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
+        """Logits (streams, rows, classes).
+
+        cells is (streams, rows, 3, columns); labels is one-hot, or None for queries; gap (streams, 1, 1)
+        counts the unlabelled rows between a query and the newest row it can read.
+        """
+        raise NotImplementedError
+
+    def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
+        """Fill the rings with rows whose predictions are not needed, as cheaply as the family allows."""
+        self(cells, labels, gap, memory)
+
+    def refresh(self, state: State) -> State:
+        """Recompute the fields that summarise the rings."""
+        return {}
+
+
+class TwoPassModel(Model):
+    """A family whose labels enter with the features: a row passes once as a query and once labelled."""
+
+    def tracks(self, attention: DatapointAttention, columns: int) -> int:
+        """How many tokens of a row this layer attends down."""
+        raise NotImplementedError
+
+    def classify(self, z: Tensor, labels: Tensor | None, memory: Memory) -> Tensor:
+        """Logits from z-scores (streams, rows, columns), which are 0 where missing."""
+        raise NotImplementedError
+
+    def layout(self, columns: int, classes: int, capacity: int) -> Layout:
+        layout = super().layout(columns, classes, capacity) | {"labels": Field(capacity, (classes,))}
+        for layer in self.modules():
+            if isinstance(layer, DatapointAttention):
+                layout |= layer.layout(self.tracks(layer, columns), capacity)
+        return layout
+
+    def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
+        earlier_labels = memory.read("labels", lambda labels: labels)
+        seen = memory.ages("labels").sign() @ earlier_labels > 0
+        return torch.where(seen, self.classify(cells[:, :, 0], labels, memory).float(), UNSEEN_LOGIT)

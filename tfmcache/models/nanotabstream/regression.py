@@ -1,0 +1,47 @@
+"""Softmax regression as a layer: a few unrolled steps of preconditioned conjugate gradients."""
+
+import torch
+from torch import Tensor
+
+MAX_LOGIT_CHANGE = 3.0  # root mean square per step: Newton steps overshoot while probabilities are small
+
+
+def fit_softmax(features: Tensor, labels: Tensor, weights: Tensor, penalty: Tensor, steps: int) -> Tensor:
+    """Coefficients (streams, classes, width) that lower the weighted, L2-penalised log-loss.
+
+    features is (streams, width, rows) and starts with a row of ones; labels is (streams, classes, rows);
+    weights is (streams, 1, rows) and penalty (streams, 1, width). Gradients flow to the last two.
+    """
+    counts = (labels * weights).sum(-1, keepdim=True)
+    absent = (labels.sum(-1, keepdim=True) == 0) * -1e4
+    with torch.no_grad():
+        hessian = 0.1 * (features * weights) @ features.mT + penalty[:, 0].diag_embed()
+        # The relative jitter keeps the matrix positive definite in float32 when columns are copies.
+        hessian.diagonal(dim1=1, dim2=2).mul_(1.001)
+        preconditioner = torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)
+
+    def dot(first: Tensor, second: Tensor) -> Tensor:
+        return (first * second).sum((1, 2), keepdim=True)
+
+    intercept = ((counts + 1) / (counts.sum(1, keepdim=True) + 1)).log() * (absent == 0)
+    coefficients = torch.nn.functional.pad(intercept, (0, features.shape[1] - 1))
+    logits = (intercept + absent).expand_as(labels)
+    total_weight = counts.sum(1, keepdim=True) + 1e-6
+    direction = previous = torch.zeros_like(coefficients)
+    previous_slope = torch.full_like(total_weight, torch.inf)
+    for _ in range(steps):
+        probabilities = logits.softmax(1)
+        descent = ((labels - probabilities) * weights) @ features.mT - penalty * coefficients
+        preconditioned = descent @ preconditioner
+        with torch.no_grad():
+            momentum = (dot(preconditioned, descent - previous) / previous_slope).clamp(0, 1)
+            previous, previous_slope = descent, dot(preconditioned, descent) + 1e-3
+        direction = preconditioned + momentum * direction
+        change = direction @ features
+        with torch.no_grad():
+            centred = (change - (probabilities * change).sum(1, keepdim=True)).square() * weights
+            curvature = dot(centred, probabilities) + dot(penalty * direction, direction)
+            limit = MAX_LOGIT_CHANGE * (total_weight / (dot(centred, labels) + 1e-9)).sqrt()
+            length = (dot(descent, direction) / (curvature + 1e-6)).relu().minimum(limit)
+        coefficients, logits = coefficients + length * direction, logits + length * change
+    return coefficients

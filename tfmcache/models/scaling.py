@@ -1,0 +1,92 @@
+"""Causal feature scaling: robust z-scores and ranks, from statistics of earlier rows only."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tfmcache.models.state import Field, Layout, State, append_rows
+
+WINDOW = 1024
+INTERVALS = 16  # between the quantiles that ranks are interpolated from
+Z_LIMIT = 8.0
+REFRESH_PERIOD = 128
+
+
+def next_refresh(written: int) -> int:
+    """Statistics are refreshed after each of the first rows, then four times per doubling, then periodically."""
+    period = min(REFRESH_PERIOD, 1 << max(written.bit_length() - 3, 0))
+    return (written // period + 1) * period
+
+
+def layout(columns: int, capacity: int) -> Layout:
+    return {
+        "raw": Field(min(WINDOW, capacity), (columns,), dtype=torch.float64, fill=torch.nan),
+        "centre": Field(1, (columns,), dtype=torch.float64),
+        "inverse_scale": Field(1, (columns,), dtype=torch.float64),  # 0 until a column has had a value
+        "interval_middle": Field(INTERVALS, (columns,), lead=(1,)),
+        "interval_slope": Field(INTERVALS, (columns,), lead=(1,)),
+    }
+
+
+def scale(x: Tensor, state: State) -> Tensor:
+    """float64 (streams, rows, columns) -> cells (streams, rows, 3, columns): z-score, rank - 1/2, present."""
+    present = (x.abs() < torch.inf) & (state["inverse_scale"] > 0)
+    z = ((x - state["centre"]) * state["inverse_scale"]).float()
+    z = torch.where(present, z, 0.0).clamp(-Z_LIMIT, Z_LIMIT)[:, :, None]
+    passed = ((z - state["interval_middle"]) * state["interval_slope"]).clamp(-0.5, 0.5)
+    flag = present.float()[:, :, None]
+    return torch.cat([z, passed.mean(2, keepdim=True) * flag, flag], 2)
+
+
+def _sort(x: Tensor) -> Tensor:
+    # On a CPU, NumPy's vectorised sort measured 30 times faster than torch's.
+    return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
+
+
+def refresh(state: State) -> State:
+    raw = state["raw"][:, : int(state["written"].max())].mT  # (streams, columns, rows)
+    ordered = _sort(raw.nan_to_num(torch.inf, torch.inf, torch.inf).contiguous())
+    present = ordered < torch.inf
+    count = present.sum(-1, keepdim=True)
+    fractions = torch.linspace(0, 1, INTERVALS + 1, device=raw.device)
+    quantiles = ordered.gather(-1, (fractions * (count - 1).clamp_min(0)).round().long())
+    median = quantiles[..., INTERVALS // 2, None].nan_to_num(posinf=0)
+
+    # Deviations are capped relative to a typical non-zero one, so that no wild value sets the scale.
+    deviation = torch.where(present, ordered - median, 0)
+    typical = deviation.abs().masked_fill(deviation == 0, torch.nan).nanmedian(-1, keepdim=True).values
+    typical = typical.nan_to_num(0).clamp_min(1e-290)  # in a constant column, any change is a large one
+    capped = (deviation / typical).clamp(-6, 6)
+    mean = capped.sum(-1, keepdim=True) / count.clamp_min(1)
+    variance = capped.square().sum(-1, keepdim=True) / count.clamp_min(1) - mean.square()
+    centre = median + mean * typical
+    inverse_scale = (count > 0) / (typical * variance.clamp_min(1e-4).sqrt())
+
+    knots = ((quantiles - centre) * inverse_scale).float().nan_to_num(0).clamp(-Z_LIMIT, Z_LIMIT).mT[:, None]
+    return {
+        "centre": centre.mT,
+        "inverse_scale": inverse_scale.mT,
+        "interval_middle": (knots[:, :, 1:] + knots[:, :, :-1]) / 2,
+        # A value tied with several quantiles passes half of each empty interval: it gets its mid-rank.
+        "interval_slope": 1 / (knots.diff(dim=2) + 1e-2),
+    }
+
+
+def scale_and_learn(x: Tensor, state: State, queries: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """Scale consecutive rows, each by the statistics before it; query i is scaled as row i is.
+
+    Updates the scaler's part of the state, and leaves the row count to the caller.
+    """
+    first = written = int(state["written"][0])
+    cells, query_cells = [], []
+    while written < first + x.shape[1]:
+        due = next_refresh(written)
+        block = slice(written - first, due - first)
+        cells.append(scale(x[:, block], state))
+        if queries is not None:
+            query_cells.append(scale(queries[:, block], state))
+        state["raw"] = append_rows(state["raw"], x[:, block], written)
+        written += cells[-1].shape[1]
+        if written == due:
+            state |= refresh(state | {"written": torch.tensor([written])})
+    return torch.cat(cells, 1), torch.cat(query_cells, 1) if query_cells else None

@@ -1,0 +1,57 @@
+"""A stream's state: preallocated tensors whose size does not depend on the stream's length."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+State = dict[str, Tensor]  # every tensor starts with a streams axis; "written" counts the rows learned
+
+
+@dataclass(frozen=True)
+class Field:
+    """A tensor (streams, *lead, rows, sum(parts)). In a ring, row number n lives in slot n % rows."""
+
+    rows: int
+    parts: tuple[int, ...]  # each may grow with the columns or classes
+    lead: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    fill: float = 0.0
+
+
+Layout = dict[str, Field]
+
+
+def empty_state(layout: Layout, streams: int, device: torch.device | str = "cpu") -> State:
+    state = {"written": torch.zeros(streams, dtype=torch.long, device=device)}
+    for name, field in layout.items():
+        shape = (streams, *field.lead, field.rows, sum(field.parts))
+        state[name] = torch.full(shape, field.fill, dtype=field.dtype, device=device)
+    return state
+
+
+def grow_state(state: State, old: Layout, new: Layout) -> State:
+    """The same streams with room for more columns (missing so far) or classes (unseen so far)."""
+    written = state["written"]
+    grown = empty_state(new, len(written), written.device) | {"written": written}
+    for name in old:
+        sources, targets = state[name].split(old[name].parts, -1), grown[name].split(new[name].parts, -1)
+        for source, target in zip(sources, targets, strict=True):
+            target[tuple(map(slice, source.shape))] = source
+    return grown
+
+
+def append_rows(ring: Tensor, entries: Tensor, written: int) -> Tensor:
+    """The ring with its oldest rows replaced by entries (streams, ..., rows, width)."""
+    capacity, count = ring.shape[-2], entries.shape[-2]
+    kept = min(count, capacity)
+    slots = torch.arange(written + count - kept, written + count, device=ring.device) % capacity
+    return ring.index_copy(-2, slots, entries[..., count - kept :, :].to(ring.dtype))
+
+
+def slot_ages(written: Tensor, capacity: int) -> Tensor:
+    """How many rows ago each slot was written (streams, capacity): 1 is the newest, 0 an empty slot."""
+    # The modulo is taken in integers, so row ten million is as exact as row ten.
+    ages = (written % capacity).float()[:, None] - torch.arange(capacity, device=written.device).float()
+    wrapped = (written >= capacity).float()[:, None]
+    return torch.where(ages > 0, ages, (ages + capacity) * wrapped)

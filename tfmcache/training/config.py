@@ -1,0 +1,95 @@
+"""Every key that `train.py` takes. The model's own keys are in tfmcache/models/config.py."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+import torch
+
+from priors.drift import DRIFTS
+from tfmcache.errors import InputError
+from tfmcache.limits import MAX_CLASSES, MAX_COLUMNS
+from tfmcache.models.config import ModelConfig
+from tfmcache.overrides import parse_overrides, unknown
+
+
+@dataclass
+class PriorConfig:
+    drifts: list[str] = field(default_factory=lambda: list(DRIFTS))
+    temporal_share: float = 0.35  # of streams whose rows depend on their neighbours in time
+    max_columns: int = 128
+    max_classes: int = MAX_CLASSES  # or the family's own limit, if that is lower
+    delay_share: float = 0.15  # of batches whose labels arrive late
+
+
+@dataclass
+class TrainConfig(ModelConfig):
+    """Keys left at 0 get a default that suits the device and the family: see `resolve`."""
+
+    steps: int | None = None  # training stops at whichever bound comes first
+    minutes: float | None = None  # 10 if there is no bound at all
+    out: str | None = None  # a folder under runs/, named after the config
+    init: str | None = None  # a checkpoint to start from
+    seed: int = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: int = 1
+    optimizer: Literal["schedulefree", "adamw", "muon"] = "schedulefree"
+    lr: float = 0.0
+    weight_decay: float = 0.01
+    warmup_steps: int = 50
+    batch: int = 0  # streams per step and device, at ten columns; fewer when they are wider
+    rows: int = 0  # scored rows per stream
+    history: int | None = None  # at most this many rows fill the cache before the scored ones
+    prior: PriorConfig = field(default_factory=PriorConfig)
+    validate_every: int = 500  # steps
+    validation_streams: int = 16  # per drift kind
+    validation: Literal["prequential", "split"] = "prequential"  # split: one context, then its queries
+    save_every: int = 50  # steps
+    wandb_project: str | None = "tfmcache"  # null logs to the CSV file alone
+
+
+MAY_BE_ZERO = {"seed", "weight_decay", "warmup_steps", "history", "inducing", "temporal_share", "delay_share"}
+UPPER_LIMITS = {"temporal_share": 1, "delay_share": 1, "max_columns": MAX_COLUMNS, "max_classes": MAX_CLASSES}
+
+
+def _check_ranges(config: Any) -> None:
+    for name, value in ((item.name, getattr(config, item.name)) for item in fields(config)):
+        if is_dataclass(value):
+            _check_ranges(value)
+        elif type(value) in (int, float):
+            if not (value > 0 or (value == 0 and name in MAY_BE_ZERO)):
+                raise InputError(f"{name} must be {'0 or more' if name in MAY_BE_ZERO else 'above 0'}, got {value}")
+            if value > UPPER_LIMITS.get(name, 1e12):
+                raise InputError(f"{name} must be at most {UPPER_LIMITS.get(name, 1e12)}, got {value}")
+
+
+def resolve(config: TrainConfig) -> TrainConfig:
+    """Fill in the defaults that depend on the device and the family, and check the values."""
+    if config.device == "auto":
+        config.device = "cuda" if torch.cuda.is_available() else "cpu"
+    if config.device == "cuda" and torch.cuda.device_count() < config.devices:
+        raise InputError(f"{config.devices} GPU(s) asked for, but torch sees {torch.cuda.device_count()}")
+    on_gpu, is_ours = config.device == "cuda", config.model == "nanotabstream"
+    if config.steps is None and config.minutes is None:
+        config.minutes = 10.0
+    config.lr = config.lr or (6e-3 if is_ours else 1e-3)
+    config.batch = config.batch or (64 if on_gpu and is_ours else 16 if on_gpu else 4 if is_ours else 2)
+    # Twice the window trains the steady state; our family reaches it through `history` instead.
+    config.rows = config.rows or (384 if is_ours else min(2 * config.window, 2048 if on_gpu else 512))
+    if config.history is None:
+        config.history = config.window + 128 if is_ours else 0
+
+    _check_ranges(config)
+    if config.rows < 16 or config.prior.max_classes < 2 or not config.prior.drifts:
+        raise InputError("training needs at least 16 rows, 2 classes and one drift kind")
+    for size in (config.nanotabpfn, config.nanotabicl):
+        if size.width % (2 * size.heads):
+            raise InputError(f"width {size.width} must be an even multiple of the {size.heads} heads")
+    for name in config.prior.drifts:
+        if name not in DRIFTS:
+            raise unknown("drift kind", name, DRIFTS)
+    return config
+
+
+def load_config(arguments: Sequence[str]) -> TrainConfig:
+    return resolve(parse_overrides(TrainConfig, arguments))

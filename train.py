@@ -1,0 +1,6 @@
+"""Pretrain a causal tabular model: `python train.py mask=sliding window=256`. See docs/training.md."""
+
+from tfmcache.training.run import main
+
+if __name__ == "__main__":
+    main()
