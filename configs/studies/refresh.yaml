@@ -1,0 +1,8 @@
+# Refitting a re-encoding learner only every K rows.
+learners: [reencode]
+streams: [noaa, agr_a]
+limit: 3000
+vary: {refresh: [1, 10, 100, 1000]}
+reports:
+  refresh: {kind: summary, metrics: [accuracy, ms_per_row]}
+  refresh_curves: {kind: lines, x: refresh, metric: accuracy, xscale: log}

@@ -1,0 +1,12 @@
+# Time per row beside accuracy, at 8, 9, 10, 54 and 128 columns. Pin it to one core:
+#   OMP_NUM_THREADS=1 taskset -c 0 python study.py speed data=FOLDER
+learners: [tfmcache_dicts, tfmcache, arf, srp, river_arf]
+streams: [electricity, agr_a, rbf_m, covtype_part, gas_shuffled]
+options:
+  tfmcache: {device: cpu}
+limit: 8192
+timing_warmup: 2048  # the cache is full, and Java has compiled its hot paths
+redo: ${learners}  # times are only comparable within one run
+reports:
+  speed: {kind: summary, metrics: [accuracy, ms_per_row, median_ms, p99_ms]}
+  speed_pareto: {kind: pareto, where: {stream: [electricity, agr_a, rbf_m]}}

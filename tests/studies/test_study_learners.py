@@ -1,0 +1,133 @@
+"""The peers, the memories and the re-encoding wrapper."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tfmcache.evaluation.learners import Task
+from tfmcache.evaluation.learners.memories import Cure, DualFifo, Fifo, Row
+from tfmcache.evaluation.learners.reencoding import Reencoding, Selector
+from tfmcache.evaluation.learners.registry import find_recipe
+from tfmcache.evaluation.learners.simple import CosineVote
+from tfmcache.evaluation.prequential import prequential, task_of
+from tfmcache.streams.named import Stream
+
+BAYES = "sklearn.naive_bayes:GaussianNB"
+needs_java = pytest.mark.skipif(not shutil.which("java"), reason="CapyMOA needs Java")
+
+
+def threshold_stream(rows, flip=None):
+    x = np.random.default_rng(0).normal(size=(rows, 2))
+    y = (x[:, 0] > 0) ^ (np.arange(rows) >= (flip or rows))
+    return Stream("threshold", x, y.astype(int))
+
+
+def hits(learner, stream):
+    return prequential(learner, stream)["probabilities"].argmax(1) == stream.y
+
+
+@pytest.mark.parametrize(
+    ("name", "package", "options"),
+    [
+        ("cosine_vote", "numpy", {}),
+        ("river_arf", "river", {"n_models": 3}),
+        ("extra_trees", "sklearn", {"n_estimators": 3}),
+        *[(name, "samlb", {}) for name in ("asml", "evoautoml", "oaml")],
+        *[pytest.param(name, "capymoa", {}, marks=needs_java) for name in ("hat", "sam_knn")],
+        *[
+            pytest.param(name, "capymoa", {"ensemble_size": 5}, marks=needs_java)
+            for name in ("arf", "srp", "leveraging_bagging")
+        ],
+    ],
+)
+def test_each_peer_learns_a_threshold(name, package, options):
+    pytest.importorskip(package)
+    stream = threshold_stream(400)
+    learner = find_recipe(name).with_options(**options).build(task_of(stream))
+    assert hits(learner, stream)[250:].mean() > 0.85
+
+
+@needs_java
+def test_moa_is_told_which_columns_are_nominal():
+    pytest.importorskip("capymoa")
+    codes = np.random.default_rng(0).integers(12, size=300)
+    stream = Stream("parity", codes[:, None].astype(float), codes % 2, nominal={0: 12})
+    told, untold = (
+        hits(find_recipe("hat").build(task_of(version)), version)[100:].mean()
+        for version in (stream, replace(stream, nominal={}))
+    )
+    assert told > 0.95 and untold < 0.8
+
+
+def test_the_drift_gate_speeds_up_recovery():
+    stream = threshold_stream(900, flip=600)
+    gated, ungated = (hits(CosineVote(task_of(stream), gate=gate), stream)[600:].mean() for gate in (0.15, 2))
+    assert gated > ungated + 0.2
+
+
+def test_the_cosine_vote_survives_missing_and_constant_columns():
+    stream = threshold_stream(300)
+    stream = replace(stream, x=np.column_stack([stream.x, np.full(300, np.nan), np.full(300, 5000.0)]))
+    assert hits(CosineVote(task_of(stream), budget=100), stream)[100:].mean() > 0.85
+
+
+def kept(memory, rows):
+    for value, *rest in rows:
+        memory.add(Row(np.array([float(value)]), *rest))
+    return [row.x[0] for row in memory.rows()]
+
+
+def test_fifo_forgets_a_rare_class_and_dual_fifo_keeps_it():
+    rows = [(0, 1), *[(value, 0) for value in range(1, 10)]]
+    assert kept(Fifo(4), rows) == [6, 7, 8, 9]
+    assert kept(DualFifo(4, long_share=0.5), rows) == [0, 7, 8, 9]
+
+
+def test_cure_admits_uncertain_rows_and_drops_the_redundant_one_farther_from_the_recent_rows():
+    pytest.importorskip("sklearn")
+    rows = [(0, 0, 0.0), (10, 0, 0.0), (5, 0, 0.0), (1, 0, 0.9), (20, 0, 0.0), (21, 0, 0.0)]
+    # 5 was answered with confidence and is refused; 1 enters, and 0 is its twin farther from 20 and 21.
+    assert kept(Cure(4, long_share=0.5), rows) == [10, 1, 20, 21]
+
+
+class Recorder:
+    """A classifier that is sure of its newest label, and keeps what it was fitted on."""
+
+    def __init__(self):
+        self.fits = []
+
+    def fit(self, x, y):
+        self.classes_, self.newest = np.unique(y), y[-1]
+        self.fits.append(x[:, 0].tolist())
+
+    def predict_proba(self, x):
+        return np.tile(self.classes_ == self.newest, (len(x), 1))
+
+
+def test_reencoding_refits_every_k_labels_on_its_newest_rows():
+    stream = Stream("cycle", np.arange(10.0)[:, None], np.arange(10) % 3)
+    learner = Reencoding(task_of(stream), f"{__name__}:Recorder", budget=2, refresh=3)
+    answers = prequential(learner, stream)["probabilities"]
+    assert learner.estimator.fits == [[0, 1], [3, 4], [6, 7]]
+    assert answers[:3].tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 0]]
+    assert not learner.answers
+
+
+def test_reencoding_places_probabilities_by_class_and_records_their_entropy():
+    learner = Reencoding(Task(columns=1, classes=4), "sklearn.dummy:DummyClassifier")
+    for label in (3, 1):
+        learner.learn(np.zeros(1), label)
+    assert learner.predict(np.ones(1)).tolist() == [0, 0.5, 0, 0.5]
+    learner.learn(np.ones(1), 1)
+    assert learner.memory.rows()[-1].uncertainty == pytest.approx(np.log(2) / np.log(4))
+
+
+def test_the_selector_leaves_a_stale_memory():
+    stream = threshold_stream(330, flip=220)
+    task, options = task_of(stream), {"estimator": BAYES, "refresh": 5}
+    selected = hits(Selector(task, budgets=(20, 300), record=20, **options), stream)
+    assert (
+        selected[260:].mean() > 0.8 > 0.3 > hits(Reencoding(task, budget=300, **options), stream)[260:].mean()
+    )

@@ -1,0 +1,67 @@
+"""Streams by name."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tfmcache.errors import InputError
+from tfmcache.evaluation.metrics import Baselines
+from tfmcache.streams.named import load_stream
+
+FILES = Path(__file__).parents[3] / "shared" / "streams"
+# rows, columns, No-Change and Majority; the last two are quoted from the paper's Table 9
+PAPER = {
+    "agr_a": (30_000, 9, 0.647, 0.632),
+    "sea_g": (100_000, 3, 0.561, 0.673),
+    "rbf_m": (100_000, 10, 0.260, 0.343),
+    "tree_r": (60_000, 10, 0.505, 0.523),
+    "electricity": (45_312, 8, 0.853, 0.575),
+    "noaa": (18_159, 8, 0.680, 0.686),
+}
+
+
+def figures(stream):
+    return (
+        *stream.x.shape,
+        *((answers == stream.y)[100:].mean() for answers in Baselines().predict(stream.y)),
+    )
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="CapyMOA needs Java")
+@pytest.mark.parametrize("name", ["agr_a", "sea_g", "rbf_m", "tree_r"])
+def test_generated_streams_give_the_papers_baselines(name):
+    pytest.importorskip("capymoa")
+    assert figures(load_stream(name)) == pytest.approx(PAPER[name], abs=5e-4)
+
+
+@pytest.mark.skipif(not FILES.is_dir(), reason="the stream files are not distributed")
+@pytest.mark.parametrize("name", ["electricity", "noaa"])
+def test_real_streams_give_the_papers_baselines(name):
+    assert figures(load_stream(name, FILES)) == pytest.approx(PAPER[name], abs=5e-4)
+
+
+def test_any_file_in_the_folder_is_a_stream(tmp_path):
+    (tmp_path / "mine.csv").write_text("a,b,class\n1,2,7\n3,4,2\n5,6,7\n7,8,2\n")
+    stream = load_stream("mine", tmp_path, limit=3)
+    assert stream.x.tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert stream.y.tolist() == [0, 1, 0]
+
+
+def test_a_missing_stream_says_where_to_get_it(tmp_path):
+    with pytest.raises(InputError, match=r"rialto\.csv.*USP"):
+        load_stream("rialto", tmp_path)
+    with pytest.raises(InputError, match="does not exist"):
+        load_stream("sine", tmp_path / "absent")
+
+
+def test_shuffling_keeps_rows_in_their_block_with_their_label():
+    stream = load_stream("sine", limit=1050)
+    shuffled = stream.shuffled(100, seed=1)
+    position = {value: row for row, value in enumerate(stream.x[:, 0])}
+    origin = np.array([position[value] for value in shuffled.x[:, 0]])
+    assert sorted(origin) == list(range(1050)) != origin.tolist()
+    assert (origin // 100 == np.arange(1050) // 100).all()
+    assert len(set(zip(shuffled.y, stream.y[origin], strict=True))) == 2  # the same classes, maybe renumbered
+    assert stream.drifts == (1000,)

@@ -1,0 +1,74 @@
+"""Adapters over the stream learners of CapyMOA, River and SAMLB."""
+
+from typing import Any
+
+import numpy as np
+
+from tfmcache.evaluation.learners.protocol import Learner, Task, one_hot
+
+
+class CapyMOA(Learner):
+    """The class `model` of `capymoa.classifier`. Importing it starts Java."""
+
+    def __init__(self, task: Task, model: str, **options: Any) -> None:
+        from capymoa import classifier
+        from capymoa.core import Instance, LabeledInstance
+        from capymoa.stream import Schema
+
+        # MOA's trees split a nominal column by value and a numeric one by threshold.
+        sizes = {f"x{column}": size for column, size in task.nominal.items()} | {"class": task.classes}
+        self.schema = Schema.from_custom(
+            features=[*(f"x{column}" for column in range(task.columns)), "class"],
+            target="class",
+            categories={name: [str(value) for value in range(size)] for name, size in sizes.items()},
+        )
+        self.model = getattr(classifier, model)(schema=self.schema, random_seed=task.seed, **options)
+        self.query, self.example = Instance.from_array, LabeledInstance.from_array
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        probabilities = self.model.predict_proba(self.query(self.schema, x))
+        return np.zeros(0) if probabilities is None else probabilities
+
+    def learn(self, x: np.ndarray, y: int) -> None:
+        self.model.train(self.example(self.schema, x, y))
+
+
+class Dicts(Learner):
+    """Any model with River's `predict_proba_one` and `learn_one`."""
+
+    def __init__(self, task: Task, model: Any) -> None:
+        self.model = model
+        self.names = [f"x{column}" for column in range(task.columns)]
+        self.classes = task.classes
+
+    def features(self, x: np.ndarray) -> dict[str, float]:
+        return dict(zip(self.names, x.tolist(), strict=True))
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        answer = self.model.predict_proba_one(self.features(x))
+        return np.array([answer.get(label, 0.0) for label in range(self.classes)])
+
+    def learn(self, x: np.ndarray, y: int) -> None:
+        self.model.learn_one(self.features(x), y)
+
+
+class RiverForest(Dicts):
+    """River's adaptive random forest, which has ten trees by default."""
+
+    def __init__(self, task: Task, **options: Any) -> None:
+        from river.forest import ARFClassifier
+
+        nominal = [f"x{column}" for column in task.nominal]
+        super().__init__(task, ARFClassifier(nominal_attributes=nominal, seed=task.seed, **options))
+
+
+class AutoML(Dicts):
+    """The class `model` of `samlb.framework.classification`, whose shared interface names a class only."""
+
+    def __init__(self, task: Task, model: str, **options: Any) -> None:
+        from samlb.framework import classification
+
+        super().__init__(task, getattr(classification, model)(seed=task.seed, **options))
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return one_hot(self.model.predict_one(self.features(x)))

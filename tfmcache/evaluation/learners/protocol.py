@@ -1,0 +1,47 @@
+"""What the prequential loop asks of a learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a learner is told before the first row. Its constructor takes this, then its own options."""
+
+    columns: int
+    classes: int
+    nominal: dict[int, int] = field(default_factory=dict)  # column -> its number of values
+    delay: int = 0  # rows between a query and the newest label
+    seed: int = 1
+
+
+class Learner(ABC):
+    """Answers one row at a time. Classes are 0, 1, ... in the order of their first appearance."""
+
+    @abstractmethod
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """Class probabilities for one row (columns,). Trailing zeros may be left off, even all of them."""
+
+    @abstractmethod
+    def learn(self, x: np.ndarray, y: int) -> None:
+        """Take one labelled row."""
+
+    def predict_many(self, x: np.ndarray) -> Sequence[np.ndarray]:
+        """Answer several rows (queries, columns); override it where one call is cheaper than many."""
+        return [self.predict(row) for row in x]
+
+
+class Replayer(ABC):
+    """Gives a learner's test-then-train answers, at the task's delay, for a chunk of rows at once."""
+
+    @abstractmethod
+    def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The next rows (rows, columns) and their labels -> probabilities (rows, classes so far)."""
+
+
+def one_hot(label: int | None) -> np.ndarray:
+    """The answer of a learner that names a class but gives no probabilities."""
+    return np.zeros(0) if label is None else (np.arange(label + 1) == label).astype(float)

@@ -1,0 +1,94 @@
+"""Stream learners that refit a scikit-learn-style classifier on a memory of rows."""
+
+import pkgutil
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfmcache.errors import InputError
+from tfmcache.evaluation.learners.memories import MEMORIES, Row
+from tfmcache.evaluation.learners.protocol import Learner, Task
+
+
+class Reencoding(Learner):
+    """Fits `estimator(**options)` on its memory, anew once `refresh` labels have come since the last fit."""
+
+    def __init__(
+        self,
+        task: Task,
+        estimator: str,
+        memory: str = "fifo",
+        budget: int = 1000,
+        refresh: int = 1,
+        memory_options: dict[str, float] | None = None,
+        **options: Any,
+    ) -> None:
+        if memory not in MEMORIES:
+            raise InputError(f"unknown memory {memory!r}; choose from {', '.join(MEMORIES)}")
+        self.estimator = pkgutil.resolve_name(estimator)(**options)
+        self.memory = MEMORIES[memory](budget, **(memory_options or {}))
+        self.classes, self.refresh = task.classes, refresh
+        self.fitted_classes = np.zeros(0, dtype=int)
+        self.labels_since_fit = 0
+        self.answers: dict[bytes, np.ndarray] = {}  # given to the rows whose labels are still to come
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return self.predict_many(x[None])[0]
+
+    def predict_many(self, x: np.ndarray) -> Sequence[np.ndarray]:
+        # Few classifiers fit a single class, so until two are held every label refreshes the answer.
+        if self.labels_since_fit >= (self.refresh if len(self.fitted_classes) > 1 else 1):
+            self._fit()
+        probabilities = np.zeros((len(x), self.classes))
+        if len(self.fitted_classes) > 1:
+            probabilities[:, np.asarray(self.estimator.classes_, int)] = self.estimator.predict_proba(x)
+        else:
+            probabilities[:, self.fitted_classes] = 1
+        self.answers.update(zip((row.tobytes() for row in x), probabilities, strict=True))
+        return list(probabilities)
+
+    def learn(self, x: np.ndarray, y: int) -> None:
+        answer = self.answers.pop(x.tobytes(), np.zeros(0))
+        answer = answer[answer > 0]
+        uncertainty = -(answer @ np.log(answer)) / np.log(max(self.classes, 2)) if len(answer) else 1.0
+        self.memory.add(Row(x, y, uncertainty))
+        self.labels_since_fit += 1
+
+    def _fit(self) -> None:
+        x, y, _ = map(np.array, zip(*self.memory.rows(), strict=True))
+        self.fitted_classes, self.labels_since_fit = np.unique(y), 0
+        if len(self.fitted_classes) > 1:
+            self.estimator.fit(x, y)
+
+
+class Selector(Learner):
+    """One re-encoding learner per budget; the one that did best on the last `record` labels answers."""
+
+    def __init__(
+        self, task: Task, budgets: Sequence[int] = (100, 250, 500, 1000), record: int = 50, **options: Any
+    ) -> None:
+        # Largest first, so that a tie goes to the most rows.
+        self.members = [Reencoding(task, budget=size, **options) for size in sorted(budgets, reverse=True)]
+        self.hits: list[deque[bool]] = [deque(maxlen=record) for _ in budgets]
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return self.predict_many(x[None])[0]
+
+    def predict_many(self, x: np.ndarray) -> Sequence[np.ndarray]:
+        answers = [member.predict_many(x) for member in self.members]
+        return answers[np.argmax([sum(hits) for hits in self.hits])]
+
+    def learn(self, x: np.ndarray, y: int) -> None:
+        for member, hits in zip(self.members, self.hits, strict=True):
+            if (answer := member.answers.get(x.tobytes())) is not None:
+                hits.append(bool(answer.argmax() == y))
+            member.learn(x, y)
+
+
+def tabfm_classifier(device: str | None = None, **options: Any) -> Any:
+    """TabFM's classifier takes a loaded network, where TabICL's and TabPFN's load their own."""
+    from tabfm import TabFMClassifier, tabfm_v1_0_0_pytorch
+
+    return TabFMClassifier(model=tabfm_v1_0_0_pytorch.load(device=device), **options)

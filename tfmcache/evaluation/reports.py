@@ -1,0 +1,70 @@
+"""Write the tables and figures that a config asks of a tidy table."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from tfmcache.errors import InputError
+from tfmcache.evaluation import plots, tables
+
+Reports = Mapping[str, Mapping[str, Any]]  # file name -> "kind", "where" and the arguments of that kind
+
+KINDS: dict[str, Callable[..., pd.DataFrame | Figure]] = {
+    "pivot": tables.pivot,
+    "summary": tables.summary,
+    "beside_quoted": tables.beside_quoted,
+    "ranks": tables.ranks,
+    "query_cost": tables.query_cost,
+    "lines": plots.lines,
+    "pareto": plots.pareto,
+    "boundaries": plots.boundaries,
+}
+
+
+def _arguments(report: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in report.items() if key not in ("kind", "where")}
+
+
+def check_reports(reports: Reports) -> None:
+    """Refuse a mistyped report before hours are spent on its grid."""
+    for name, report in reports.items():
+        if report.get("kind") not in KINDS:
+            raise InputError(f"the report {name} needs a kind from {', '.join(KINDS)}")
+        try:
+            inspect.signature(KINDS[report["kind"]]).bind(None, **_arguments(report))
+        except TypeError as error:
+            raise InputError(f"the report {name}: {error}") from error
+
+
+def _where(table: pd.DataFrame, allowed: Mapping[str, list[Any]]) -> pd.DataFrame:
+    for axis, values in allowed.items():
+        if axis not in table:
+            raise tables.TooFewResults(f"the results hold no {axis}")
+        table = table[table[axis].isin(values)]
+    return table
+
+
+def write_reports(table: pd.DataFrame, reports: Reports, folder: Path) -> list[Path]:
+    """Write NAME.md for each table, which is also printed, and NAME.png for each figure."""
+    written = []
+    for name, report in reports.items():
+        text, picture = folder / f"{name}.md", folder / f"{name}.png"
+        for stale in (text, picture):
+            stale.unlink(missing_ok=True)
+        try:
+            made = KINDS[report["kind"]](_where(table, report.get("where", {})), **_arguments(report))
+        except tables.TooFewResults as error:
+            print(f"\n{name}: left out, since {error}")
+            continue
+        if isinstance(made, Figure):
+            made.savefig(picture, dpi=110)
+            written.append(picture)
+        else:
+            text.write_text(tables.markdown(made), encoding="utf-8")
+            written.append(text)
+            print(f"\n{name}\n{made.to_string(float_format='{:.3f}'.format, na_rep='', index_names=False)}")
+    return written

@@ -1,0 +1,1 @@
+"""Stream studies: a config names a grid of passes, what to measure and what to draw."""
