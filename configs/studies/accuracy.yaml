@@ -7,16 +7,10 @@ reports:
   accuracy:
     kind: pivot
     metric: accuracy
-    where: &six {shuffle: [0], stream: [electricity, noaa, agr_a, sea_g, rbf_m, tree_r]}
-  accuracy_breadth:
-    kind: pivot
-    metric: accuracy
-    where: {shuffle: [0], stream: [posture_part, covtype_part, keystroke, outdoor, digits_shuffled, gas_shuffled]}
-  accuracy_shuffled:
-    kind: pivot
-    metric: accuracy
-    where: {shuffle: [100], stream: [electricity, noaa, posture_part, covtype_part, keystroke, outdoor, digits_shuffled, gas_shuffled]}
-  log_loss: {kind: pivot, metric: log_loss, where: &forecasters {shuffle: [0], learner: [tfmcache, untrained, arf, srp]}}
-  calibration_error: {kind: pivot, metric: calibration_error, where: *forecasters}
-  accuracy_time: {kind: pivot, metric: cpu_ms_per_row, where: *forecasters}
-  accuracy_ranks: {kind: ranks, where: *six}
+    where: &paper {shuffle: [0], stream: &six [electricity, noaa, agr_a, sea_g, rbf_m, tree_r]}
+  accuracy_ranks: {kind: ranks, where: *paper}
+  accuracy_breadth: {kind: pivot, metric: accuracy, where: {shuffle: [0]}, without: {stream: *six}}
+  accuracy_shuffled: {kind: pivot, metric: accuracy, without: {shuffle: [0], stream: [agr_a, sea_g, rbf_m, tree_r]}}
+  log_loss: &per_stream {kind: pivot, metric: log_loss, where: {shuffle: [0]}, without: {learner: [no_change, majority]}}
+  calibration_error: {<<: *per_stream, metric: calibration_error}
+  cpu_time: {<<: *per_stream, metric: cpu_ms_per_row}

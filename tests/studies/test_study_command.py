@@ -89,6 +89,7 @@ def test_cells_are_kept_until_what_they_depend_on_changes(study):
         ("learners=forest", "unknown learner 'forest'"),
         ("learners=absent:Learner", "cannot import"),
         ("options.majority.depth=3", "depth"),
+        ("options.extra_trees.depth=3 learners=extra_trees", "depth"),
         ("vary.depth=[1,2]", "takes the option 'depth'"),
         ("streams=nooa", "known streams"),
         ("measures=speed", "unknown measure"),
@@ -99,5 +100,5 @@ def test_cells_are_kept_until_what_they_depend_on_changes(study):
 )
 def test_a_mistake_gets_one_line_before_anything_runs(study, override, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}") as stopped:
-        study("peers", override)
+        study("peers", *override.split())
     assert "\n" not in str(stopped.value) and not BUILT

@@ -65,3 +65,17 @@ def test_shuffling_keeps_rows_in_their_block_with_their_label():
     assert (origin // 100 == np.arange(1050) // 100).all()
     assert len(set(zip(shuffled.y, stream.y[origin], strict=True))) == 2  # the same classes, maybe renumbered
     assert stream.drifts == (1000,)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mine", "a,class\n1,x\n2,\n3,y\n", "row 2 of mine has no label"),
+        ("electricity", "a,b,class\n1,0.5,x\n2,0.7,y\n", "column 1 of electricity"),
+        ("tree_r", "a,class\n1,x\n2,y\n", "column 1 of tree_r"),
+    ],
+)
+def test_a_file_that_is_not_the_stream_is_refused(tmp_path, name, text, message):
+    (tmp_path / f"{name}.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_stream(name, tmp_path)

@@ -1,9 +1,9 @@
 """Run a grid of cells into one tidy table, keeping each finished cell so that a second run resumes."""
 
 import hashlib
+import io
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from tqdm import tqdm
+
+from tfmcache.atomic import write_atomically
 
 Cell = dict[str, Any]  # one value per axis; these become the table's first columns
 Result = Mapping[str, Any]  # numbers and numeric arrays by name
@@ -37,10 +39,8 @@ def cell_path(folder: Path, identity: Any) -> Path:
 
 
 def _keep(path: Path, result: Result) -> None:
-    # Renamed once whole, so that an interrupted write never passes for a finished cell.
-    partial = path.with_suffix(f".{os.getpid()}.partial.npz")
-    np.savez_compressed(partial, allow_pickle=False, **result)
-    partial.replace(path)
+    np.savez_compressed(content := io.BytesIO(), **result)
+    write_atomically(path, content.getvalue())  # an interrupted write must not pass for a finished cell
 
 
 def run_grid(

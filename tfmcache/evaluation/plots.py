@@ -33,7 +33,7 @@ def _axis_label(name: str) -> str:
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
     columns = min(count, 2 if count == 4 else 3)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(2 + 3.8 * columns, 0.6 + 3 * rows), layout="constrained")
+    figure = Figure(figsize=(3 + 3.6 * columns, 0.6 + 3 * rows), layout="constrained")
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in panels:
         panel.grid(alpha=0.25)
@@ -74,7 +74,7 @@ def lines(
         for series, points in part.groupby("series", sort=False):
             style = styles[series]
             if points[x].isna().all():  # a peer that has no such option
-                axes.axhline(points.value.mean(), linestyle="--", **style | {"marker": ""})
+                axes.axhline(points.value.mean(), linestyle="--", color=style["color"], label=series)
                 continue
             spread = points.groupby(x).value.agg(["mean", "min", "max"])
             axes.plot(spread.index, spread["mean"], markersize=4 * (len(spread) < 15), linewidth=1.3, **style)

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from tfmcache.errors import InputError
 from tfmcache.evaluation import plots, tables
 
-Reports = Mapping[str, Mapping[str, Any]]  # file name -> "kind", "where" and the arguments of that kind
-
+Reports = Mapping[str, Mapping[str, Any]]  # file name -> "kind", filters and the arguments of that kind
+FILTERS = {"where": True, "without": False}
 KINDS: dict[str, Callable[..., pd.DataFrame | Figure]] = {
     "pivot": tables.pivot,
     "summary": tables.summary,
@@ -26,7 +26,7 @@ KINDS: dict[str, Callable[..., pd.DataFrame | Figure]] = {
 
 
 def _arguments(report: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in report.items() if key not in ("kind", "where")}
+    return {key: value for key, value in report.items() if key not in ("kind", *FILTERS)}
 
 
 def check_reports(reports: Reports) -> None:
@@ -40,11 +40,13 @@ def check_reports(reports: Reports) -> None:
             raise InputError(f"the report {name}: {error}") from error
 
 
-def _where(table: pd.DataFrame, allowed: Mapping[str, list[Any]]) -> pd.DataFrame:
-    for axis, values in allowed.items():
-        if axis not in table:
-            raise tables.TooFewResults(f"the results hold no {axis}")
-        table = table[table[axis].isin(values)]
+def _filtered(table: pd.DataFrame, report: Mapping[str, Any]) -> pd.DataFrame:
+    """`where` keeps the listed values of an axis, and `without` drops them."""
+    for key, wanted in FILTERS.items():
+        for axis, values in report.get(key, {}).items():
+            if axis not in table:
+                raise tables.TooFewResults(f"the results hold no {axis}")
+            table = table[table[axis].isin(values) == wanted]
     return table
 
 
@@ -56,7 +58,7 @@ def write_reports(table: pd.DataFrame, reports: Reports, folder: Path) -> list[P
         for stale in (text, picture):
             stale.unlink(missing_ok=True)
         try:
-            made = KINDS[report["kind"]](_where(table, report.get("where", {})), **_arguments(report))
+            made = KINDS[report["kind"]](_filtered(table, report), **_arguments(report))
         except tables.TooFewResults as error:
             print(f"\n{name}: left out, since {error}")
             continue

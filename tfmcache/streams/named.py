@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from tfmcache.errors import InputError
+from tfmcache.streams.files import load_arrays
 
 Arrays = tuple[np.ndarray, np.ndarray]
 SUFFIXES = (".csv.gz", ".csv", ".arff")
@@ -139,6 +140,15 @@ SOURCES = {
 }
 
 
+def _values_of(x: np.ndarray, column: int, name: str) -> int:
+    codes = x[:, column : column + 1]
+    if not codes.size or not np.isin(codes, np.arange(256)).all():
+        raise InputError(
+            f"column {column} of {name} should hold nominal codes; give another stream another name"
+        )
+    return int(codes.max()) + 1
+
+
 def load_stream(name: str, folder: str | Path | None = None, limit: int | None = None) -> Stream:
     """The first `limit` rows of a stream. A file in `folder` comes before a generator or a download."""
     if folder is not None and not Path(folder).is_dir():
@@ -146,8 +156,6 @@ def load_stream(name: str, folder: str | Path | None = None, limit: int | None =
     source = SOURCES.get(name, Source())
     files = [] if folder is None else [Path(folder, name + suffix) for suffix in SUFFIXES]
     if path := next(filter(Path.is_file, files), None):
-        from tfmcache.streams.files import load_arrays
-
         x, y = load_arrays(path, limit=limit)
     elif source.make:
         x, y = source.make(limit)
@@ -157,6 +165,8 @@ def load_stream(name: str, folder: str | Path | None = None, limit: int | None =
             f"no stream {name!r}: name a folder with data=FOLDER that holds {name}.csv, .csv.gz or .arff, "
             f"label last; {hint}"
         )
-    nominal = {column: int(np.nanmax(x[:, column])) + 1 for column in source.nominal}
+    if (y < 0).any():
+        raise InputError(f"row {np.argmax(y < 0) + 1} of {name} has no label; a study needs every label")
+    nominal = {column: _values_of(x, column, name) for column in source.nominal}
     drifts = tuple(row for row in source.drifts if row < len(y))
     return Stream(name, np.ascontiguousarray(x, dtype=np.float64), pd.factorize(y)[0], nominal, drifts)

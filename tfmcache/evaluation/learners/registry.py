@@ -35,7 +35,10 @@ class Recipe:
         return Recipe(self.path, self.options | options)
 
     def build(self, task: Task) -> Learner | Replayer:
-        learner = self.constructor(task, **self.options)
+        try:
+            learner = self.constructor(task, **self.options)
+        except TypeError as error:  # an option that the constructor handed on to its library
+            raise InputError(f"cannot build {self.path} with {self.options}: {error}") from error
         if not isinstance(learner, Learner | Replayer):
             raise InputError(f"{self.path} must subclass {__package__}.Learner")
         return learner

@@ -53,7 +53,7 @@ def main(configs: Path, arguments: Sequence[str] | None = None) -> None:
         if not path.is_file():
             raise InputError(f"no study {parsed.study!r}; give a YAML file or one of {', '.join(known)}")
         run_study(load_study(path, parsed.overrides), path.stem)
-    except InputError as error:
+    except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
         if error.name not in REQUIREMENTS:

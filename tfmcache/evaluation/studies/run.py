@@ -1,9 +1,7 @@
 """Turn a study into cells, run them, and measure them."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,9 @@ from tfmcache.streams.named import Stream, load_stream
 
 
 def weights_digest(checkpoint: str | None) -> str:
-    return hashlib.sha256(Path(checkpoint).read_bytes()).hexdigest()
+    from tfmcache.models.checkpoint import load_checkpoint
+
+    return load_checkpoint(checkpoint).fingerprint
 
 
 class StreamGrid:
@@ -33,7 +33,6 @@ class StreamGrid:
             if not any(recipe.takes(option) for recipe in self.recipes.values()):
                 raise InputError(f"none of {', '.join(study.learners)} takes the option {option!r}")
         self.streams = {name: load_stream(name, study.data, study.limit) for name in study.streams}
-        self.weights_digest = cache(weights_digest)
 
     def table(self) -> pd.DataFrame:
         folder = Path(self.study.out, "cells")
@@ -55,7 +54,7 @@ class StreamGrid:
         """Contents stand for names: a changed file runs again, and a moved one does not."""
         recipe = asdict(self._varied(cell))
         if "checkpoint" in recipe["options"]:
-            recipe["options"]["checkpoint"] = self.weights_digest(recipe["options"]["checkpoint"])
+            recipe["options"]["checkpoint"] = weights_digest(recipe["options"]["checkpoint"])
         settings = {name: cell[name] for name in ("delay", "queries", "shuffle", "nominal", "seed")}
         return (
             settings | recipe | {"stream": self.streams[cell["stream"]].digest, "probes": self.study.probes}
