@@ -12,7 +12,14 @@ from priors.drift import DRIFTS
 from priors.sources import Plan, features_cause_label, label_causes_features
 
 # "clusters" draws features from the label; the others are rules from features to the label.
-FAMILIES = {"linear": 0.12, "network": 0.15, "tree": 0.22, "oblique": 0.13, "prototypes": 0.05, "clusters": 0.33}
+FAMILIES = {
+    "linear": 0.12,
+    "network": 0.15,
+    "tree": 0.22,
+    "oblique": 0.13,
+    "prototypes": 0.05,
+    "clusters": 0.33,
+}
 
 
 class Streams(NamedTuple):

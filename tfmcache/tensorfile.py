@@ -40,7 +40,9 @@ def unpack(kind: str, version: int, content: bytes, source: str) -> Contents:
         if metadata.pop("format", None) != f"tfmcache {kind}":
             raise InputError(f"{source} is not a tfmcache {kind}")
         if (found := metadata.pop("format_version")) != str(version):
-            raise InputError(f"{source} has {kind} format {found}, but this tfmcache reads {version}: upgrade it")
+            raise InputError(
+                f"{source} has {kind} format {found}, but this tfmcache reads {version}: upgrade it"
+            )
         checksum = metadata.pop("sha256")
         header = {key: json.loads(value) for key, value in metadata.items()}
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:

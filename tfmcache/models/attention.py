@@ -14,7 +14,12 @@ class DatapointAttention(nn.Module):
 
     def __init__(self, name: str, width: int, heads: int, recency_bias: bool) -> None:
         super().__init__()
-        self.keys, self.values, self.heads, self.head_width = f"{name}_keys", f"{name}_values", heads, width // heads
+        self.keys, self.values, self.heads, self.head_width = (
+            f"{name}_keys",
+            f"{name}_values",
+            heads,
+            width // heads,
+        )
         self.project = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
         self.log_slopes = nn.Parameter(torch.linspace(-8, -3, heads)[:, None, None]) if recency_bias else None
@@ -31,7 +36,10 @@ class DatapointAttention(nn.Module):
         queries, own_keys, own_values = rearrange(
             self.project(tokens), "s r t (three h d) -> three s t h r d", three=3, h=self.heads
         ).unbind(0)
-        keys, values = memory.read(self.keys, lambda _: own_keys), memory.read(self.values, lambda _: own_values)
+        keys, values = (
+            memory.read(self.keys, lambda _: own_keys),
+            memory.read(self.values, lambda _: own_values),
+        )
         queries = self.scale_queries(queries, memory)
         bias = memory.bias(self.keys)[:, None]
         if self.log_slopes is not None:
@@ -54,7 +62,9 @@ class TokenAttention(nn.Module):
 
     def forward(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
         parts = self.query(tokens), *self.key_value(tokens if others is None else others).chunk(2, -1)
-        queries, keys, values = (rearrange(part, "s r n (h d) -> (s r) h n d", h=self.heads) for part in parts)
+        queries, keys, values = (
+            rearrange(part, "s r n (h d) -> (s r) h n d", h=self.heads) for part in parts
+        )
         if self.rotary:
             queries, keys = _rotate(queries), _rotate(keys)
         mixed = scaled_dot_product_attention(queries, keys, values)

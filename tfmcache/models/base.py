@@ -28,6 +28,10 @@ class Model(nn.Module):
     def cacheable(self) -> bool:
         return self.config.mask != "bidirectional"
 
+    def column_slots(self, columns: int) -> int:
+        """The width to serve a stream with this many columns at; the rest is missing."""
+        return max(1, columns)
+
     def class_slots(self, classes: int) -> int:
         """The width of the one-hot labels and of the logits for a stream with this many classes."""
         return self.max_classes

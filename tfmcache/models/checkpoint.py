@@ -51,7 +51,9 @@ def load_checkpoint(source: Source = None, device: torch.device | str = "cpu") -
     shipped = {path.stem: path for path in shipped_folder().glob("*.safetensors")}
     path = shipped.get("default" if name == UNTRAINED else name, Path(name).expanduser())
     if not path.is_file():
-        raise InputError(f"no checkpoint file {name}; the shipped names are: {', '.join([*shipped, UNTRAINED])}")
+        raise InputError(
+            f"no checkpoint file {name}; the shipped names are: {', '.join([*shipped, UNTRAINED])}"
+        )
     stat = path.stat()
     version = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
     is_named = name in shipped or name == UNTRAINED

@@ -18,6 +18,12 @@ Entry = Callable[[Tensor], Tensor]  # one-hot labels (streams, rows, classes) ->
 EMPTY_SLOT_BIAS = -1e9
 
 
+def join(*parts: Tensor) -> Tensor:
+    """Concatenate parts of an entry. Serving binds one row to every label at once, so rows broadcast."""
+    rows = max(int(part.shape[1]) for part in parts)
+    return torch.cat([part if part.shape[1] == rows else part.expand(-1, rows, -1) for part in parts], -1)
+
+
 class Memory:
     """For queries: each reads the rings as they stand. Entries are kept until their label is known."""
 
@@ -64,6 +70,7 @@ class ChunkMemory(Memory):
         super().__init__(state)
         self.labels, self.visible = labels, MASKS[mask]
         self.written = int(state["written"][0])
+        self.offsets = torch.arange(labels.shape[1], device=labels.device)
         self._fresh: dict[str, Tensor] = {}
         self._joined: dict[str, Tensor] = {}
 
@@ -80,7 +87,12 @@ class ChunkMemory(Memory):
         return self._joined[name]
 
     def position(self) -> Tensor:
-        return self.written + torch.arange(self.labels.shape[1], device=self.labels.device)[None]
+        return self.written + self.offsets[None]
+
+    def move_to(self, offsets: Tensor) -> None:
+        """Serve queries next: each reads that many of the chunk's labelled rows."""
+        self.offsets = offsets
+        self._views.clear()
 
     def commit(self) -> None:
         """Move the chunk's entries into the rings."""
@@ -91,7 +103,7 @@ class ChunkMemory(Memory):
     def _mask(self, capacity: int) -> tuple[Tensor, Tensor]:
         row = torch.arange(self.labels.shape[1], device=self.labels.device).float()
         in_ring = slot_ages(self.state["written"][:1], capacity)[0, : max(self.written, 1)]
-        ages = row[:, None] + torch.cat([in_ring, -row])
+        ages = self.offsets[:, None] + torch.cat([in_ring, -row])
         visible = self.visible(ages, capacity)
         bias = torch.where(visible, 0.0, -torch.inf)
         if self.written == 0:

@@ -7,7 +7,7 @@ from tfmcache.models.attention import DatapointAttention, TokenAttention, feed_f
 from tfmcache.models.base import TwoPassModel
 from tfmcache.models.config import ModelConfig
 from tfmcache.models.memory import Memory
-from tfmcache.models.state import Field, Layout
+from tfmcache.models.state import Layout, table
 
 GROUP_OFFSETS = (0, 1, 3)  # a token embeds these neighbouring columns, cyclically
 
@@ -78,8 +78,12 @@ class NanoTabICL(TwoPassModel):
             Block(TokenAttention(width, size.heads, rotary=True), width) for _ in range(size.row_blocks)
         )
         self.row_norm = nn.LayerNorm(width)
-        self.context_blocks = nn.ModuleList(masked_block(f"context{i}", row_width) for i in range(size.context_blocks))
-        self.head = nn.Sequential(nn.LayerNorm(row_width), feed_forward(row_width, 2 * row_width, size.classes))
+        self.context_blocks = nn.ModuleList(
+            masked_block(f"context{i}", row_width) for i in range(size.context_blocks)
+        )
+        self.head = nn.Sequential(
+            nn.LayerNorm(row_width), feed_forward(row_width, 2 * row_width, size.classes)
+        )
 
     @property
     def cacheable(self) -> bool:
@@ -89,17 +93,21 @@ class NanoTabICL(TwoPassModel):
         return columns if attention.keys.startswith("column") else 1
 
     def layout(self, columns: int, classes: int, capacity: int) -> Layout:
-        pooled = Field(self.size.inducing, (self.size.width,), lead=(columns,))
+        pooled = table(self.size.inducing, (self.size.width,), lead=(columns,))
         induced = {block.name: pooled for block in self.column_blocks if isinstance(block, InducedBlock)}
         return super().layout(columns, classes, capacity) | induced
 
     def classify(self, z: Tensor, labels: Tensor | None, memory: Memory) -> Tensor:
         columns = torch.arange(z.shape[-1], device=z.device)
-        tokens = self.embed_cell(torch.stack([z[..., (columns + n) % len(columns)] for n in GROUP_OFFSETS], -1))
+        tokens = self.embed_cell(
+            torch.stack([z[..., (columns + n) % len(columns)] for n in GROUP_OFFSETS], -1)
+        )
         if labels is not None:
             tokens = tokens + (labels @ self.cell_label)[:, :, None]
         for block in self.column_blocks:  # (streams, rows, columns, width)
-            tokens = block(tokens, memory, labels is not None) if self.size.inducing else block(tokens, memory)
+            tokens = (
+                block(tokens, memory, labels is not None) if self.size.inducing else block(tokens, memory)
+            )
 
         tokens = torch.cat([self.summary_tokens.expand(*z.shape[:2], -1, -1), tokens], 2)
         for block in self.row_blocks:

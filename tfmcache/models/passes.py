@@ -6,33 +6,31 @@ from torch import Tensor
 from tfmcache.models import scaling
 from tfmcache.models.base import Model
 from tfmcache.models.memory import ChunkMemory, Memory
+from tfmcache.models.schedule import Queries, blocks
 from tfmcache.models.state import State, append_rows
 
 SKIM_ROWS = 128
 
 
 def advance(
-    model: Model, state: State, cells: Tensor, labels: Tensor, queries: Tensor | None = None, gap: int = 0
+    model: Model, state: State, cells: Tensor, labels: Tensor, queries: Queries | None = None
 ) -> Tensor:
-    """Test-then-train on scaled rows: logits for each row from the rows before it.
-
-    With queries, the logits are theirs instead: query i reads what row i reads, and lies `gap` rows later.
-    """
+    """Test-then-train on scaled rows: logits for each row from the rows before it, or else for the queries."""
     no_gap = torch.zeros(len(cells), 1, 1, device=cells.device)
-    first = int(state["written"][0])
-    start, logits = 0, []
-    while start < cells.shape[1]:
-        stop = scaling.next_refresh(first + start) - first if model.refreshes else cells.shape[1]
-        block = slice(start, stop)
+    rows, logits = cells.shape[1], [labels[:, :0]]
+    for block, is_due in (
+        blocks(int(state["written"][0]), rows) if model.refreshes else [(slice(0, rows), False)]
+    ):
         memory = ChunkMemory(state, labels[:, block], model.config.mask)
         answer = model(cells[:, block], labels[:, block], no_gap, memory)
-        if queries is not None or not model.binds_labels_late:
-            answer = model((cells if queries is None else queries)[:, block], None, no_gap + gap, memory)
-        logits.append(answer)
+        if queries is None:
+            logits.append(answer if model.binds_labels_late else model(cells[:, block], None, no_gap, memory))
+        elif len((asked := queries.within(block)).position):
+            memory.move_to(asked.position)
+            logits.append(model(asked.rows, None, asked.gap, memory))
         memory.commit()
-        if stop <= cells.shape[1]:
+        if is_due:
             state |= model.refresh(state)
-        start = stop
     return torch.cat(logits, 1)
 
 

@@ -4,27 +4,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tfmcache.models.state import Field, Layout, State, append_rows
+from tfmcache.models.schedule import Queries, blocks
+from tfmcache.models.state import Field, Layout, State, append_rows, table
 
 WINDOW = 1024
 INTERVALS = 16  # between the quantiles that ranks are interpolated from
 Z_LIMIT = 8.0
-REFRESH_PERIOD = 128
-
-
-def next_refresh(written: int) -> int:
-    """Statistics are refreshed after each of the first rows, then four times per doubling, then periodically."""
-    period = min(REFRESH_PERIOD, 1 << max(written.bit_length() - 3, 0))
-    return (written // period + 1) * period
 
 
 def layout(columns: int, capacity: int) -> Layout:
     return {
         "raw": Field(min(WINDOW, capacity), (columns,), dtype=torch.float64, fill=torch.nan),
-        "centre": Field(1, (columns,), dtype=torch.float64),
-        "inverse_scale": Field(1, (columns,), dtype=torch.float64),  # 0 until a column has had a value
-        "interval_middle": Field(INTERVALS, (columns,), lead=(1,)),
-        "interval_slope": Field(INTERVALS, (columns,), lead=(1,)),
+        "centre": table(1, (columns,), dtype=torch.float64),
+        "inverse_scale": table(1, (columns,), dtype=torch.float64),  # 0 until a column has had a value
+        "interval_middle": table(INTERVALS, (columns,), lead=(1,)),
+        "interval_slope": table(INTERVALS, (columns,), lead=(1,)),
     }
 
 
@@ -72,21 +66,18 @@ def refresh(state: State) -> State:
     }
 
 
-def scale_and_learn(x: Tensor, state: State, queries: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """Scale consecutive rows, each by the statistics before it; query i is scaled as row i is.
+def scale_and_learn(x: Tensor, state: State, queries: Queries | None = None) -> tuple[Tensor, Queries | None]:
+    """Scale consecutive rows, and the queries among them, each by the statistics of its time.
 
     Updates the scaler's part of the state, and leaves the row count to the caller.
     """
-    first = written = int(state["written"][0])
+    first = int(state["written"][0])
     cells, query_cells = [], []
-    while written < first + x.shape[1]:
-        due = next_refresh(written)
-        block = slice(written - first, due - first)
+    for block, is_due in blocks(first, x.shape[1]):
         cells.append(scale(x[:, block], state))
         if queries is not None:
-            query_cells.append(scale(queries[:, block], state))
-        state["raw"] = append_rows(state["raw"], x[:, block], written)
-        written += cells[-1].shape[1]
-        if written == due:
-            state |= refresh(state | {"written": torch.tensor([written])})
-    return torch.cat(cells, 1), torch.cat(query_cells, 1) if query_cells else None
+            query_cells.append(scale(queries.within(block).rows, state))
+        state["raw"] = append_rows(state["raw"], x[:, block], first + block.start)
+        if is_due:
+            state |= refresh(state | {"written": torch.tensor([first + block.stop])})
+    return torch.cat(cells, 1), queries and queries._replace(rows=torch.cat(query_cells, 1))

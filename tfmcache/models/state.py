@@ -17,6 +17,14 @@ class Field:
     lead: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
     fill: float = 0.0
+    is_ring: bool = True
+
+
+def table(
+    rows: int, parts: tuple[int, ...], lead: tuple[int, ...] = (), dtype: torch.dtype = torch.float32
+) -> Field:
+    """A field that a refresh replaces whole."""
+    return Field(rows, parts, lead, dtype, is_ring=False)
 
 
 Layout = dict[str, Field]

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, one_hot
 import priors
 from tfmcache.models import passes, scaling
 from tfmcache.models.base import UNSEEN_LOGIT, Model
+from tfmcache.models.schedule import Queries, next_refresh
 from tfmcache.models.state import empty_state
 from tfmcache.training.config import TrainConfig
 
@@ -43,7 +44,7 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
     if not drifts and random.random() < 0.3:  # a young stream
         history = int((longest + 1) * random.random() ** 1.5)
     if history:  # a stream is always refreshed at a row count on the schedule
-        history = scaling.next_refresh(history - 1)
+        history = next_refresh(history - 1)
 
     streams = max(1, round(config.batch * min(1, 24 / (columns + classes))))
     # Drift is spread over the full length even for a young stream, so that age says nothing about it.
@@ -74,11 +75,15 @@ def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor,
         gaps = torch.arange(queries, device=x.device).float()[None, :, None].expand(streams, -1, -1)
         return passes.query(model, state, x[:, -queries:], gaps)[0], y[:, -queries:]
 
-    cells, late_cells = scaling.scale_and_learn(x[:, : rows - gap], state, x[:, gap:] if gap else None)
+    learned, late = rows - gap, None
+    if gap:
+        gaps = torch.full((streams, learned - history, 1), float(gap), device=x.device)
+        late = Queries(x[:, history + gap :], torch.arange(history, learned, device=x.device), gaps)
+    cells, late = scaling.scale_and_learn(x[:, :learned], state, late)
     if history:
         passes.skim(model, state, cells[:, :history], labels[:, :history])
-    late_cells = None if late_cells is None else late_cells[:, history:]
-    logits = passes.advance(model, state, cells[:, history:], labels[:, history : rows - gap], late_cells, gap)
+    scored = slice(history, learned)
+    logits = passes.advance(model, state, cells[:, scored], labels[:, scored], late and late.within(scored))
     return logits, y[:, history + gap :]
 
 

@@ -58,7 +58,9 @@ def _check_ranges(config: Any) -> None:
             _check_ranges(value)
         elif type(value) in (int, float):
             if not (value > 0 or (value == 0 and name in MAY_BE_ZERO)):
-                raise InputError(f"{name} must be {'0 or more' if name in MAY_BE_ZERO else 'above 0'}, got {value}")
+                raise InputError(
+                    f"{name} must be {'0 or more' if name in MAY_BE_ZERO else 'above 0'}, got {value}"
+                )
             if value > UPPER_LIMITS.get(name, 1e12):
                 raise InputError(f"{name} must be at most {UPPER_LIMITS.get(name, 1e12)}, got {value}")
 

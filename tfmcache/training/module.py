@@ -81,7 +81,10 @@ class Pretraining(lightning.LightningModule):
                 losses += [loss.item()] * len(batch.y)
                 accuracies += [accuracy.item()] * len(batch.y)
             scores[f"val/accuracy_{drift}"] = sum(accuracies) / len(accuracies)
-        return {"val/loss": sum(losses) / len(losses), "val/accuracy": sum(scores.values()) / len(scores)} | scores
+        return {
+            "val/loss": sum(losses) / len(losses),
+            "val/accuracy": sum(scores.values()) / len(scores),
+        } | scores
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["totals"] = self.totals

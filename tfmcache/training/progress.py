@@ -34,7 +34,9 @@ class Progress(lightning.Callback):
             yield csv.DictWriter(file, METRICS)
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.bar = tqdm(total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}", disable=not trainer.is_global_zero)
+        self.bar = tqdm(
+            total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}", disable=not trainer.is_global_zero
+        )
         if trainer.is_global_zero:
             self.run = start_run(module.config.wandb_project, self.out, asdict(module.config))
             if trainer.global_step == 0:

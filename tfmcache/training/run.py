@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
 from omegaconf import OmegaConf
 
 from tfmcache.atomic import write_atomically
+from tfmcache.denormals import flush_denormals
 from tfmcache.errors import InputError
 from tfmcache.training.config import TrainConfig, load_config
 from tfmcache.training.module import Pretraining
@@ -66,12 +66,11 @@ def train(arguments: Sequence[str]) -> Path:
         enable_model_summary=False,
     )
     resume = out / RESUME_FILE
-    torch.set_flush_denormal(True)  # attention weights underflow all the time, which is slow
-    try:
+    with flush_denormals():
         # Batches are drawn on the device inside each step, so the loader only counts.
-        trainer.fit(module, itertools.count(), ckpt_path=resume if resume.exists() else None, weights_only=True)
-    finally:
-        torch.set_flush_denormal(False)
+        trainer.fit(
+            module, itertools.count(), ckpt_path=resume if resume.exists() else None, weights_only=True
+        )
     if trainer.is_global_zero:
         print(f"checkpoint: {out / MODEL_FILE}")
     return out / MODEL_FILE

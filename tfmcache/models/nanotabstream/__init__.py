@@ -13,7 +13,7 @@ from tfmcache.models.nanotabstream.layers import BINS
 from tfmcache.models.nanotabstream.mixer import Mixer
 from tfmcache.models.nanotabstream.rows import Rows
 from tfmcache.models.nanotabstream.summary import REGRESSIONS, History
-from tfmcache.models.state import Field, Layout, State, slot_ages
+from tfmcache.models.state import Field, Layout, State, slot_ages, table
 
 
 class NanoTabStream(Model):
@@ -29,6 +29,10 @@ class NanoTabStream(Model):
         # Besides the heads: two votes of the nearest rows, three from the last labels, and the class shares.
         self.mixer = Mixer(3 * heads + REGRESSIONS + 6, heads + 2, size.row_width)
 
+    def column_slots(self, columns: int) -> int:
+        step = 1 << max(columns.bit_length() - 4, 0)  # at most an eighth is padding, which changes nothing
+        return max(1, -(-columns // step) * step)
+
     def class_slots(self, classes: int) -> int:
         return max(2, 1 << (classes - 1).bit_length())
 
@@ -40,7 +44,7 @@ class NanoTabStream(Model):
             | votes.layout(columns, classes, capacity)
             | self.mixer.layout(capacity)
             | {"history": Field(capacity, (columns, columns, columns, classes))}  # read only by `refresh`
-            | {"refreshed_at": Field(1, (1,), dtype=torch.long)}
+            | {"refreshed_at": table(1, (1,), dtype=torch.long)}
         )
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
@@ -48,16 +52,25 @@ class NanoTabStream(Model):
         with torch.autocast(cells.device.type, enabled=False):
             rows = row_stage.describe(cells, memory)
             fits = summary.regress(rows, rows.last_labels[:, :, 0], memory.state)
-            rings = {name: memory.read(name, entry) for name, entry in self._entries(rows, fits, memory).items()}
+            rings = {
+                name: memory.read(name, entry) for name, entry in self._entries(rows, fits, memory).items()
+            }
             lateness = torch.cat([gap.clamp_max(1), (gap + 1).log() / 3], -1).expand(-1, cells.shape[1], -1)
             row, long, recent = self.heads(rows, fits, lateness, rings, memory)
 
             counts = (memory.ages("long_values").sign() @ rings["long_values"])[..., : fits.shape[-1]]
             shares = (counts / counts.sum(-1, keepdim=True).clamp_min(1)).expand(-1, cells.shape[1], -1)
-            answers = [long.shares, recent.shares, fits, rows.neighbours, rows.last_labels, shares[:, :, None]]
+            answers = [
+                long.shares,
+                recent.shares,
+                fits,
+                rows.neighbours,
+                rows.last_labels,
+                shares[:, :, None],
+            ]
             concentration = torch.cat([long.concentration, recent.concentration], 2)[..., 0]
             extras = torch.cat([(concentration + 1e-4).log() / 2 + 1.5, lateness], -1)
-            logits = self.mixer(torch.cat(answers, 2).mT, row, extras, memory)
+            logits = self.mixer(torch.cat(answers, 2).transpose(-1, -2), row, extras, memory)
             return torch.where(counts > 0, logits, UNSEEN_LOGIT)
 
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:

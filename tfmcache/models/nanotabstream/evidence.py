@@ -25,7 +25,9 @@ class Binned(NamedTuple):
         """Weighted counts (streams, tables, size, columns, BINS, groups) by keys (streams, rows, tables)."""
         streams, _, columns = self.bin.shape
         tables, stride = keys.shape[-1], columns * BINS * self.groups
-        cell = (torch.arange(columns, device=keys.device) * BINS + self.bin) * self.groups + self.group[..., None]
+        cell = (torch.arange(columns, device=keys.device) * BINS + self.bin) * self.groups + self.group[
+            ..., None
+        ]
         index = (keys.mT * stride)[..., None] + cell[:, None]
         weight = (self.present * weights[..., None]).flatten(1)[:, None].expand(-1, tables, -1)
         counts = weights.new_zeros(streams, tables, size * stride).scatter_add_(2, index.flatten(2), weight)
@@ -45,7 +47,9 @@ def _excess(table: Tensor) -> tuple[Tensor, Tensor]:
     rows = per_bin.sum(-2, keepdim=True)
     expected = per_bin * per_class / (rows + 1e-6)
     chi_squared = ((table - expected).square() / (expected + 0.5)).sum((-1, -2))
-    freedom = (per_bin.clamp_max(1).sum((-1, -2)) - 1).relu() * (per_class.clamp_max(1).sum((-1, -2)) - 1).relu()
+    freedom = (per_bin.clamp_max(1).sum((-1, -2)) - 1).relu() * (
+        per_class.clamp_max(1).sum((-1, -2)) - 1
+    ).relu()
     return chi_squared - 0.85 * freedom, rows[..., 0, 0]
 
 
@@ -107,7 +111,9 @@ def column_evidence(binned: Binned, by_segment: Tensor, segment_weights: Tensor,
 
     conditions = gains[..., 0].sort(descending=True, stable=True).indices[:, :CONDITIONS]
     keys = binned.bin.gather(2, conditions[:, None].expand(-1, weights.shape[1], -1))
-    pair_excess, pair_rows = _excess(binned.count(keys, BINS, weights))  # (streams, conditions, BINS, columns)
+    pair_excess, pair_rows = _excess(
+        binned.count(keys, BINS, weights)
+    )  # (streams, conditions, BINS, columns)
     is_condition = torch.nn.functional.one_hot(conditions, present.shape[1]) * present[:, None]
     valid = (is_condition.sum(-1, keepdim=True) - is_condition) * present[:, None]  # two different columns
     marginal = (excess / (rows + 20))[..., 0].relu()[:, None]
@@ -116,7 +122,9 @@ def column_evidence(binned: Binned, by_segment: Tensor, segment_weights: Tensor,
     by_bin = (pair_excess / (pair_rows + 40)).relu() * valid[:, :, None]
 
     as_condition = (is_condition * interaction.amax(-1, keepdim=True)).sum(1)
-    pair_gains = torch.stack([given.relu().amax(1), interaction.amax(1), interaction.sum(1), as_condition], -1)
+    pair_gains = torch.stack(
+        [given.relu().amax(1), interaction.amax(1), interaction.sum(1), as_condition], -1
+    )
     relevance = _log_gain(gains[..., :1] + pair_gains[..., 1:2].maximum(pair_gains[..., 3:]) / 2)
     log_gains = _log_gain(gains)
 

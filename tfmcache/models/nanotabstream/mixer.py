@@ -45,10 +45,12 @@ class Mixer(nn.Module):
         records = sums / (sums[..., :1] + 8)  # (streams, rows, horizons, 1 + 2 * experts)
 
         hidden = self.embed(torch.cat([records.flatten(2) * 3, certainty * 2 - 1, extras, row], -1))
-        preference, power, trust, shift = self.gates(hidden).split([*[self.experts] * 2, len(HORIZONS), 32], -1)
+        preference, power, trust, shift = self.gates(hidden).split(
+            [*[self.experts] * 2, len(HORIZONS), 32], -1
+        )
         merit = (self.trust * trust.clamp_max(3).exp())[:, :, None] @ records[..., 1 : 1 + self.experts]
         weights = (preference[:, :, None] + merit).softmax(-1)
-        log_mixture = (answers @ weights.mT + 1e-3).log()
+        log_mixture = (answers @ weights.transpose(-1, -2) + 1e-3).log()
 
         classes = self.embed_class(torch.cat([log_answers / 2 + 1, answers * 2 - 1, log_mixture / 2 + 1], -1))
         product = log_answers @ power[..., None] / self.experts**0.5

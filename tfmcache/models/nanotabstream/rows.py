@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tfmcache.models.memory import Memory
+from tfmcache.models.memory import Memory, join
 from tfmcache.models.nanotabstream.layers import BINS
 from tfmcache.models.nanotabstream.tally import tally
 from tfmcache.models.state import Field, Layout
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     def traits(self, labels: Tensor) -> Tensor:
         """How typical a row was of its class when it arrived, (streams, rows, TRAITS)."""
         agreement = (self.neighbours * labels[:, :, None]).sum(-1) - 0.5
-        return torch.cat([self.isolation, self.isolation.square() / 4, agreement], -1)
+        return join(self.isolation, self.isolation.square() / 4, agreement)
 
 
 def layout(columns: int, classes: int, capacity: int) -> Layout:
@@ -53,7 +53,7 @@ def describe(cells: Tensor, memory: Memory) -> Rows:
 
 def _look_back(value: Tensor, present: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
     columns = value.shape[-1]
-    past = memory.read("lags", lambda labels: torch.cat([value, value * value, present, labels], -1))
+    past = memory.read("lags", lambda labels: join(torch.cat([value, value * value, present], -1), labels))
     ages = memory.ages("lags")
     kernels = torch.stack([ages == 1, ages == 2, ages > 0], 2).float()  # (streams, rows, 3, keys)
     sums = (kernels.flatten(1, 2) @ past).unflatten(1, (-1, 3))
@@ -74,7 +74,7 @@ def _probe(level: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
     values = memory.read("probe_values", lambda labels: labels)
     # The small floor on a distance is far above its rounding error.
     queries = torch.cat([torch.ones_like(norm), -2 * level], -1)
-    log_distance = (queries @ keys.mT + (norm * 1.01 + 0.05)).log()
+    log_distance = (queries @ keys.transpose(-1, -2) + (norm * 1.01 + 0.05)).log()
     weights = torch.add(memory.bias("probe_keys"), log_distance, alpha=-3).softmax(-1)
     soft, sharp = tally(weights, values).unbind(2)
     shares = torch.stack([soft, sharp / (sharp.sum(-1, keepdim=True) + 1e-9)], 2)

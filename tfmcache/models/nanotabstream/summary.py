@@ -12,7 +12,7 @@ from tfmcache.models.nanotabstream.evidence import CONDITIONS, SEGMENTS, Evidenc
 from tfmcache.models.nanotabstream.layers import BINS, mlp
 from tfmcache.models.nanotabstream.regression import fit_softmax
 from tfmcache.models.nanotabstream.rows import TRAITS, Rows
-from tfmcache.models.state import Field, Layout, State
+from tfmcache.models.state import Layout, State, table
 
 REGRESSIONS = 3  # linear, additive in rank bins, and temporal
 BELIEFS = 2  # profiles of trust over age that the votes may use
@@ -36,12 +36,12 @@ class History(NamedTuple):
 def layout(columns: int, classes: int, cell_width: int) -> Layout:
     conditions = min(CONDITIONS, columns)
     return {
-        "context": Field(1, (CONTEXT,)),
-        "known": Field(1, (classes,)),
-        "coefficients": Field(classes, (1, *[columns] * 4, classes, columns * BINS), lead=(REGRESSIONS,)),
-        "bin_table": Field(BINS, (cell_width, 1, BINS), lead=(columns,)),
-        "conditions": Field(conditions, (columns,), lead=(1,)),
-        "conditional_gain": Field(conditions * BINS, (columns, columns)),
+        "context": table(1, (CONTEXT,)),
+        "known": table(1, (classes,)),
+        "coefficients": table(classes, (1, *[columns] * 4, classes, columns * BINS), lead=(REGRESSIONS,)),
+        "bin_table": table(BINS, (cell_width, 1, BINS), lead=(columns,)),
+        "conditions": table(conditions, (columns,), lead=(1,)),
+        "conditional_gain": table(conditions * BINS, (columns, columns)),
     }
 
 
@@ -49,7 +49,9 @@ def regress(rows: History | Rows, last_label: Tensor, summary: State) -> Tensor:
     """Each regression's class probabilities, (streams, rows, REGRESSIONS, classes)."""
     ones = torch.ones_like(rows.level[..., :1])
     parts = [ones, rows.linear, rows.level, rows.step, rows.deviation, last_label, rows.bins.flatten(2)]
-    logits = (torch.cat(parts, -1) @ summary["coefficients"].flatten(1, 2).mT).unflatten(-1, (REGRESSIONS, -1))
+    logits = (torch.cat(parts, -1) @ summary["coefficients"].flatten(1, 2).transpose(1, 2)).unflatten(
+        -1, (REGRESSIONS, -1)
+    )
     known = summary["known"][:, :, None]
     return (logits + (known - 1) * 1e4).softmax(-1) * known
 
@@ -96,7 +98,9 @@ class Summary(nn.Module):
         context = self.embed_context(torch.cat(overview, -1))[:, None]
 
         columns = torch.cat([columns, context.expand(-1, columns.shape[1], -1)], -1)
-        cells = self.embed_bin(torch.cat([columns[:, :, None].expand(-1, -1, BINS, -1), found.bin_features], -1))
+        cells = self.embed_bin(
+            torch.cat([columns[:, :, None].expand(-1, -1, BINS, -1), found.bin_features], -1)
+        )
         relevance = found.features[..., :1]
         log_penalty = (self.penalise(columns) + self.log_penalty - relevance).clamp(-4, 9)
         slot_trust = membership @ log_trust
@@ -148,7 +152,9 @@ class Summary(nn.Module):
         for model, terms in enumerate((linear, additive, temporal)):
             used, penalties = (torch.cat(part, 1) for part in zip(intercept, *terms, strict=True))
             chosen = features[torch.arange(streams, device=device)[:, None], used]
-            found_now = fit_softmax(chosen, labels, weights[:, model, None], penalties[:, None], self.solver_steps)
+            found_now = fit_softmax(
+                chosen, labels, weights[:, model, None], penalties[:, None], self.solver_steps
+            )
             everywhere = weights.new_zeros(streams, classes, features.shape[1])
             fitted.append(everywhere.scatter(2, used[:, None].expand(-1, classes, -1), found_now))
         return torch.stack(fitted, 1)

@@ -9,8 +9,10 @@ def tally(weights: Tensor, values: Tensor) -> Tensor:
 
     (..., queries, keys) and (..., keys, width) -> (..., queries, 2, width).
     """
-    narrow = values.mT.contiguous()  # this order measured five times faster for so few columns
-    return torch.stack([narrow @ weights.mT, narrow @ (weights * weights).mT], -3).movedim(-1, -3)
+    narrow = values.transpose(-1, -2).contiguous()  # this order measured five times faster for so few columns
+    return torch.stack(
+        [narrow @ weights.transpose(-1, -2), narrow @ (weights * weights).transpose(-1, -2)], -2
+    ).transpose(-1, -3)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
@@ -23,7 +25,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tenso
 
     flat = queries.flatten(1, 2)
     if rows < 32 or not queries.is_cpu or not torch.backends.mkldnn.is_available():
-        return read(flat @ keys.mT, values, bias)
+        return read(flat @ keys.transpose(-1, -2), values, bias)
     # A stream at a time stays in the processor's cache, and oneDNN measured twice as fast as MKL here.
     streams = zip(flat, keys, values, bias.expand(len(flat), -1, -1, -1), strict=True)
     linear = torch.nn.functional.linear

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tfmcache.models.config import NanoTabStreamSize
-from tfmcache.models.memory import Entry, Memory
+from tfmcache.models.memory import Entry, Memory, join
 from tfmcache.models.nanotabstream.layers import BINS, mlp
 from tfmcache.models.nanotabstream.rows import TRAITS, Rows
 from tfmcache.models.nanotabstream.summary import BELIEFS, CONTEXT, REGRESSIONS
@@ -48,7 +48,9 @@ def layout(columns: int, classes: int, capacity: int) -> Layout:
     recent = min(RECENT_ROWS, capacity)
     return {
         # A refresh rewrites the leading parts: the clock, the beliefs and the regressions' fits.
-        "long_keys": Field(capacity, (1, BELIEFS, classes, classes, TRAITS, columns, columns, columns * BINS)),
+        "long_keys": Field(
+            capacity, (1, BELIEFS, classes, classes, TRAITS, columns, columns, columns * BINS)
+        ),
         "long_values": Field(capacity, (classes, classes)),
         "recent_keys": Field(recent, (classes, classes, classes, *[columns] * 6)),
         "recent_values": Field(recent, (classes, classes)),
@@ -74,17 +76,19 @@ def entries(rows: Rows, fits: Tensor, clock: Tensor) -> dict[str, Entry]:
     cells = [rows.level, squares[..., : rows.level.shape[-1]], rows.bins.flatten(2)]
     recent = [roots[:, :, 2], rows.last_labels[:, :, :2].flatten(2), coordinates, squares]
     return {
-        "long_keys": lambda labels: torch.cat([*leading, rows.traits(labels), *cells], -1),
-        "long_values": lambda labels: torch.cat([labels, fits[:, :, 1]], -1),
+        "long_keys": lambda labels: join(torch.cat(leading, -1), rows.traits(labels), torch.cat(cells, -1)),
+        "long_values": lambda labels: join(labels, fits[:, :, 1]),
         "recent_keys": lambda _: torch.cat(recent, -1),
-        "recent_values": lambda labels: torch.cat([labels, fits[:, :, 2]], -1),
+        "recent_values": lambda labels: join(labels, fits[:, :, 2]),
     }
 
 
 class Metric(nn.Module):
     """For each head: three weights per column, weights for the other terms, and some signed ones."""
 
-    def __init__(self, start: dict[str, list[float]], heads: int, signed: int, size: NanoTabStreamSize) -> None:
+    def __init__(
+        self, start: dict[str, list[float]], heads: int, signed: int, size: NanoTabStreamSize
+    ) -> None:
         super().__init__()
         table = torch.tensor(list(start.values()))
         table = table[:, torch.arange(heads) % table.shape[1]].T  # (heads, terms)
@@ -99,7 +103,7 @@ class Metric(nn.Module):
     def forward(self, cells: Tensor, row: Tensor, present: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(streams, rows, heads, 3, columns), then twice (streams, rows, heads, terms)."""
         present = present[:, :, None]
-        shares = (self.per_column(cells).mT + (present - 1) * 1e4).softmax(-1) * present
+        shares = (self.per_column(cells).transpose(-1, -2) + (present - 1) * 1e4).softmax(-1) * present
         terms = self.per_row(row).unflatten(-1, (self.heads, -1))
         sharpness, positive, _ = terms.clamp(-12, 6).exp().split(self.splits, -1)
         signed = terms[..., sum(self.splits[:2]) :]
@@ -127,7 +131,7 @@ class VoteHeads(nn.Module):
         conditional = (state["conditions"] @ rows.bins).flatten(2) @ state["conditional_gain"]
         conditional = (conditional.unflatten(-1, (2, -1)) + 1e-3).log() / 2 + 2
         own = torch.stack([rows.level.abs(), rows.step.abs(), rows.deviation.abs(), rows.present], 2)
-        cells = cells + self.embed_cell(torch.cat([conditional, own], 2).mT)
+        cells = cells + self.embed_cell(torch.cat([conditional, own], 2).transpose(-1, -2))
 
         present = rows.present[..., None]
         active = cells.relu() * present
@@ -162,4 +166,6 @@ def _votes(sums: Tensor, fit: Tensor) -> Votes:
     """sums is (streams, rows, heads, 2, 2 * classes): labels and fits, by weights and by squared weights."""
     soft, fitted, sharp, _ = sums.flatten(3).split([fit.shape[-1]] * 4, -1)
     concentration = sharp.sum(-1, keepdim=True) + 1e-9
-    return Votes(torch.cat([soft, sharp / concentration, (fit + soft - fitted).clamp(0, 1)], 2), concentration)
+    return Votes(
+        torch.cat([soft, sharp / concentration, (fit + soft - fitted).clamp(0, 1)], 2), concentration
+    )

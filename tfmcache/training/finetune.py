@@ -1,0 +1,48 @@
+"""Fine-tunes a checkpoint on the start of a real stream."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tfmcache.denormals import flush_denormals
+from tfmcache.errors import InputError
+from tfmcache.models.checkpoint import Source, load_checkpoint, save_checkpoint
+from tfmcache.models.schedule import REFRESH_PERIOD
+from tfmcache.training.batches import Batch, loss_and_accuracy, predict_batch
+
+SCORED_ROWS = 256
+
+
+def finetune(
+    checkpoint: Source, x: np.ndarray, y: np.ndarray, steps: int, out: Path, lr: float = 3e-4
+) -> Path:
+    """Each step scores a random stretch of (x, y), after as much of its past as the window holds."""
+    start = load_checkpoint(checkpoint)
+    classes = int(y.max(initial=0)) + 1
+    if len(y) < 16 or y.min() < 0 or classes > start.model.max_classes:
+        raise InputError(
+            f"fine-tuning needs 16 or more rows, all labelled 0 to {start.model.max_classes - 1}"
+        )
+    model = copy.deepcopy(start.model).requires_grad_(True)
+    optimizer, random = torch.optim.AdamW(model.parameters(), lr), np.random.default_rng(0)
+    scored = min(SCORED_ROWS, len(y))
+    with flush_denormals():
+        for _ in range(steps):
+            first = int(random.integers(len(y) - scored + 1))
+            history = min(first, model.config.window) // REFRESH_PERIOD * REFRESH_PERIOD
+            rows = slice(first - history, first + scored)
+            batch = Batch(
+                torch.tensor(x[None, rows]).double(), torch.tensor(y[None, rows]), classes, history, 0
+            )
+            optimizer.zero_grad()
+            loss_and_accuracy(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))[
+                0
+            ].backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    save_checkpoint(
+        model, Path(out), {"finetuned": {"steps": steps, "rows": len(y)}, "started_from": start.training}
+    )
+    return Path(out)
