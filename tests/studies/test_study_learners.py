@@ -61,6 +61,16 @@ def test_moa_is_told_which_columns_are_nominal():
     assert told > 0.95 and untold < 0.8
 
 
+@needs_java
+def test_where_moa_gives_no_answer_the_class_frequencies_do(monkeypatch):
+    pytest.importorskip("capymoa")
+    learner = find_recipe("hat").build(Task(columns=1, classes=2))
+    for label in (0, 1, 1, 1):
+        learner.learn(np.zeros(1), label)
+    monkeypatch.setattr(learner.model, "predict_proba", lambda instance: None)
+    assert learner.predict(np.zeros(1)).tolist() == [0.25, 0.75]
+
+
 def test_the_drift_gate_speeds_up_recovery():
     stream = threshold_stream(900, flip=600)
     gated, ungated = (hits(CosineVote(task_of(stream), gate=gate), stream)[600:].mean() for gate in (0.15, 2))

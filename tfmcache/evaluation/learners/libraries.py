@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tfmcache.evaluation.learners.protocol import Learner, Task, one_hot
+from tfmcache.evaluation.learners.simple import Majority
 
 
 class CapyMOA(Learner):
@@ -24,13 +25,17 @@ class CapyMOA(Learner):
         )
         self.model = getattr(classifier, model)(schema=self.schema, random_seed=task.seed, **options)
         self.query, self.example = Instance.from_array, LabeledInstance.from_array
+        # The votes of ARF and SRP overflow on about one row in a hundred, and CapyMOA then gives no answer.
+        # Its own evaluator scores that as class 0; the class frequencies keep the log-loss fair as well.
+        self.majority = Majority(task)
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         probabilities = self.model.predict_proba(self.query(self.schema, x))
-        return np.zeros(0) if probabilities is None else probabilities
+        return self.majority.predict(x) if probabilities is None else probabilities
 
     def learn(self, x: np.ndarray, y: int) -> None:
         self.model.train(self.example(self.schema, x, y))
+        self.majority.learn(x, y)
 
 
 class Dicts(Learner):

@@ -1,0 +1,70 @@
+"""The package's own model as a study's learner."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tfmcache.evaluation.learners.registry import find_recipe
+from tfmcache.evaluation.prequential import prequential, task_of
+from tfmcache.evaluation.studies.config import Study
+from tfmcache.evaluation.studies.run import StreamGrid
+from tfmcache.models import build_model
+from tfmcache.models.checkpoint import save_checkpoint
+from tfmcache.models.config import ModelConfig, NanoTabPFNSize
+from tfmcache.streams.named import load_stream
+
+
+def save_tiny(path, mask="sliding", seed=0):
+    torch.manual_seed(seed)
+    size = NanoTabPFNSize(layers=1, width=8, heads=1, hidden=8)
+    save_checkpoint(build_model(ModelConfig("nanotabpfn", mask, window=16, nanotabpfn=size)), path, {})
+    return str(path)
+
+
+def answers(name, stream, delay=0, **options):
+    learner = find_recipe(name).with_options(**options).build(task_of(stream, delay))
+    return prequential(learner, stream, delay)["probabilities"]
+
+
+@pytest.mark.parametrize("delay", [0, 5])
+def test_replay_rows_and_dicts_give_the_same_answers(tmp_path, delay):
+    stream, checkpoint = load_stream("sine", limit=60), save_tiny(tmp_path / "tiny.safetensors")
+    replayed = answers("tfmcache", stream, delay, checkpoint=checkpoint)
+    assert replayed[delay + 1 :].sum(1) == pytest.approx(1, abs=1e-5)
+    for name in ("tfmcache_rows", "tfmcache_dicts"):
+        np.testing.assert_allclose(answers(name, stream, delay, checkpoint=checkpoint), replayed, atol=2e-3)
+
+
+def test_reencoding_serves_the_shipped_checkpoint():
+    stream = load_stream("sine", limit=200)
+    assert (answers("reencode", stream, budget=150, refresh=50).argmax(1) == stream.y)[120:].mean() > 0.7
+
+
+def test_reencoding_serves_a_bidirectional_checkpoint(tmp_path):
+    checkpoint = save_tiny(tmp_path / "tiny.safetensors", mask="bidirectional")
+    probabilities = answers(
+        "reencode", load_stream("sine", limit=30), checkpoint=checkpoint, memory="cure", budget=12
+    )
+    assert probabilities[1:].sum(1) == pytest.approx(1, abs=1e-5)
+    assert probabilities[20:, 0].std() > 0
+
+
+def test_fine_tuning_answers_only_after_its_prefix(tmp_path):
+    stream, checkpoint = load_stream("sine", limit=150), save_tiny(tmp_path / "tiny.safetensors")
+    tuned = answers("finetuned", stream, checkpoint=checkpoint, prefix=100, steps=2)
+    assert not tuned[:100].any()
+    assert tuned[100:].sum(1) == pytest.approx(1, abs=1e-5)
+    assert not np.array_equal(tuned[100:], answers("tfmcache", stream, checkpoint=checkpoint)[100:])
+
+
+def test_new_weights_under_the_same_name_run_again(tmp_path):
+    def cells_after(seed):
+        checkpoint = save_tiny(tmp_path / "tiny.safetensors", seed=seed)
+        StreamGrid(
+            Study(["tfmcache", "majority"], ["sine"], checkpoint=checkpoint, limit=40, out=str(tmp_path))
+        ).table()
+        return len(list(Path(tmp_path, "cells").iterdir()))
+
+    assert [cells_after(seed) for seed in (0, 0, 1)] == [2, 2, 3]
