@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from tfmcache.errors import InputError
+from tfmcache.server.settings import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_evaluate(commands)
+    _add_serve(commands)
     args = parser.parse_args(argv)
     try:
         args.run(args)
@@ -85,6 +90,42 @@ def _evaluate(args: argparse.Namespace) -> None:
         plot=args.plot,
     )
     print(json.dumps(scores, indent=2, allow_nan=False) if args.json else format_scores(scores))
+
+
+def _add_serve(commands: Any) -> None:
+    about = "Serve many named streams over HTTP."
+    epilog = "If TFMCACHE_TOKEN is set, requests must bear it. Any address but loopback needs it."
+    parser = commands.add_parser("serve", help=about, description=about, epilog=epilog)
+    parser.set_defaults(run=_serve)
+    add = parser.add_argument
+    add("--data", metavar="FOLDER", type=Path, default=Settings.data, help="the store (default: %(default)s)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--checkpoint", metavar="NAME_OR_PATH", help="the model (default: the shipped one)")
+    add("--budget", metavar="B", type=int, help="rows in each cache (default: the model's window)")
+    add("--device", help="cpu, cuda, cuda:1, ...")
+    add("--ray", metavar="ADDRESS", help="run the shards as actors on this Ray cluster")
+    for name, meaning in {
+        "shards": "parts that the streams are split into, fixed for a folder",
+        "max_streams": "streams in a shard",
+        "max_waiting": "how many of a stream's newest rows can take a label",
+        "memory_mb": "caches that a shard keeps in memory",
+        "idle_seconds": "until an unused stream leaves memory",
+        "snapshot_every": "rows learned between a stream's snapshots",
+    }.items():
+        flag, default = "--" + name.replace("_", "-"), getattr(Settings, name)
+        add(flag, metavar="N", type=int, default=default, help=f"{meaning} (default: {default:,})")
+
+
+def _serve(args: argparse.Namespace) -> None:
+    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    try:
+        from tfmcache.server.run import serve
+
+        serve(settings, args.host, args.port, os.environ.get("TFMCACHE_TOKEN"), args.ray)
+    except ModuleNotFoundError as error:
+        extra = "serve" if args.ray is None else "ray"
+        raise InputError(f"{error}: install tfmcache[{extra}]") from None
 
 
 if __name__ == "__main__":

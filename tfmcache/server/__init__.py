@@ -1,0 +1,1 @@
+"""The HTTP server. A request passes guard -> app -> dispatcher -> shard -> residents and store."""

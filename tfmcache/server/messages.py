@@ -1,0 +1,129 @@
+"""What clients send and get back. The OpenAPI page is made from these."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator
+
+from tfmcache.limits import MAX_COLUMNS
+from tfmcache.server.settings import MAX_BATCH, MAX_NAME_LENGTH, MAX_TEXT_LENGTH
+
+
+def _check_name(name: str) -> str:
+    if min(name) < " ":
+        raise ValueError("a stream's name cannot hold control characters")
+    return name
+
+
+def _check_values(features: dict[str, Any]) -> dict[str, Any]:
+    # Checked now, not when the row is learned: a row that got an id must be able to take its label.
+    for name, value in features.items():
+        if isinstance(value, list | dict):
+            raise ValueError(f"{name!r} holds several values; give each a name of its own")
+    return features
+
+
+def _check_label(label: Any) -> Any:
+    if isinstance(label, str) and 0 < len(label) <= MAX_TEXT_LENGTH:
+        return label
+    if isinstance(label, int) or (isinstance(label, float) and math.isfinite(label)):
+        return label
+    raise ValueError(f"a label is a finite number, a boolean or text of 1 to {MAX_TEXT_LENGTH:,} characters")
+
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH), AfterValidator(_check_name)]
+Features = Annotated[
+    dict[Annotated[str, Field(max_length=MAX_TEXT_LENGTH)], Any],
+    Field(max_length=MAX_COLUMNS, examples=[{"size": 2.5, "colour": "red"}]),
+    AfterValidator(_check_values),
+]
+Class = Annotated[Any, PlainValidator(_check_label, json_schema_input_type=str | float | bool)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Predict(_Strict):
+    op: Literal["predict"] = "predict"
+    stream: Name
+    features: Features
+    keep: bool = Field(True, description="False if no label will follow: no id, and nothing changes.")
+    gap: int | None = Field(
+        None, ge=0, le=10**12, description="Rows since the newest labelled one. By default they are counted."
+    )
+
+
+class Label(_Strict):
+    op: Literal["label"] = "label"
+    stream: Name
+    id: str = Field(max_length=64, description="As the prediction returned it.")
+    label: Class
+
+
+class Learn(_Strict):
+    op: Literal["learn"] = "learn"
+    stream: Name
+    features: Features
+    label: Class
+
+
+class Batch(_Strict):
+    operations: list[Annotated[Predict | Label | Learn, Field(discriminator="op")]] = Field(
+        max_length=MAX_BATCH, fail_fast=True
+    )
+
+
+@dataclass
+class Inspect:
+    stream: str
+    op = "inspect"
+
+
+@dataclass
+class Delete:
+    stream: str
+    op = "delete"
+
+
+Operation = Predict | Label | Learn | Inspect | Delete
+Result = dict[str, Any]  # one of the models below, with its HTTP `status`
+
+
+class Prediction(BaseModel):
+    id: str | None
+    prediction: str | float | bool | None = Field(description="Null before the stream's first label.")
+    classes: list[str | float | bool]
+    probabilities: list[float] = Field(description="In the order of `classes`.")
+    gap: int
+
+
+class Receipt(BaseModel):
+    applied: bool = Field(description="False if the row already had this label.")
+    learned: int = Field(description="Rows that the stream has learned.")
+
+
+class StreamInfo(BaseModel):
+    name: str
+    predicted: int
+    learned: int
+    waiting: int
+    expired: int
+    gap: int
+    columns: int
+    classes: list[str | float | bool]
+    in_memory: bool
+
+
+class StreamPage(BaseModel):
+    streams: list[StreamInfo]
+    next: str | None = Field(description="Pass it as `after` for the next page; null on the last.")
+
+
+class Refusal(Exception):
+    """An operation that was not carried out, and the HTTP status that says why."""
+
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(status, detail)
+        self.result: Result = {"status": status, "detail": detail}
