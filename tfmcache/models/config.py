@@ -29,7 +29,7 @@ class NanoTabICLSize:
 class NanoTabStreamSize:
     cell_width: int = 32
     row_width: int = 96
-    long_heads: int = 6
+    long_heads: int = 5
     recent_heads: int = 4
     solver_steps: int = 5
 

@@ -16,6 +16,7 @@ Entry = Callable[[Tensor], Tensor]  # one-hot labels (streams, rows, classes) ->
 
 # Finite, so that a row with nothing to read falls on an empty slot and gets zeros.
 EMPTY_SLOT_BIAS = -1e9
+HIDDEN_BIAS = -1e20  # finite too, so that it can be multiplied by a weight that is being trained
 
 
 def join(*parts: Tensor) -> Tensor:
@@ -82,8 +83,10 @@ class ChunkMemory(Memory):
     def read(self, name: str, entry: Entry) -> Tensor:
         self.write(name, entry)
         if name not in self._joined:
-            filled = self.state[name][..., : max(self.written, 1), :]
-            self._joined[name] = torch.cat([filled, self._fresh[name].to(filled.dtype)], -2)
+            ring = self.state[name][..., : max(self.written, 1), :]
+            oldest = self.written % ring.shape[-2]
+            parts = [ring[..., oldest:, :], ring[..., :oldest, :], self._fresh[name].to(ring.dtype)]
+            self._joined[name] = torch.cat(parts, -2)
         return self._joined[name]
 
     def position(self) -> Tensor:
@@ -101,11 +104,14 @@ class ChunkMemory(Memory):
         self.state["written"] = self.state["written"] + self.labels.shape[1]
 
     def _mask(self, capacity: int) -> tuple[Tensor, Tensor]:
-        row = torch.arange(self.labels.shape[1], device=self.labels.device).float()
-        in_ring = slot_ages(self.state["written"][:1], capacity)[0, : max(self.written, 1)]
-        ages = self.offsets[:, None] + torch.cat([in_ring, -row])
-        visible = self.visible(ages, capacity)
-        bias = torch.where(visible, 0.0, -torch.inf)
+        # Keys are in order of arrival, so each row's mask is a stretch of the same line of ages.
+        rows, in_ring = int(self.labels.shape[1]), min(max(self.written, 1), capacity)
+        line = torch.arange(in_ring + rows, -rows, -1, device=self.labels.device).float()
+        visible = self.visible(line, capacity)
+        ages, bias = (
+            values.unfold(0, in_ring + rows, 1).index_select(0, rows - self.offsets)
+            for values in (line.abs() * visible, ~visible * HIDDEN_BIAS)
+        )
         if self.written == 0:
-            visible[:, 0], bias[:, 0] = False, EMPTY_SLOT_BIAS
-        return (ages.abs() * visible)[None], bias[None]
+            ages[:, 0], bias[:, 0] = 0, EMPTY_SLOT_BIAS
+        return ages[None], bias[None]

@@ -7,7 +7,7 @@ from torch import Tensor
 from tfmcache.models.schedule import Queries, blocks
 from tfmcache.models.state import Field, Layout, State, append_rows, table
 
-WINDOW = 1024
+WINDOW = 2048
 INTERVALS = 16  # between the quantiles that ranks are interpolated from
 Z_LIMIT = 8.0
 

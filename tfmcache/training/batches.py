@@ -31,10 +31,10 @@ class Batch(NamedTuple):
 def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: Sequence[str] = ()) -> Batch:
     """The seed decides everything. Naming drift kinds asks for a validation batch: full history, no delay."""
     random, prior = np.random.default_rng(seed), config.prior
-    if random.random() < 0.1:
-        columns = round(prior.max_columns ** random.random())
+    if random.random() < 0.14:  # wide
+        columns = round(prior.max_columns ** random.uniform(0.6, 1))
     else:
-        columns = min(max(round(random.lognormal(math.log(9), 0.6)), 1), prior.max_columns)
+        columns = min(max(round(random.lognormal(math.log(8), 0.65)), 1), prior.max_columns)
     classes = int(random.choice([2, 4, 8, 16, 32, 64, 100], p=[0.52, 0.17, 0.16, 0.09, 0.03, 0.02, 0.01]))
     classes = min(classes, prior.max_classes, model.max_classes)
     is_late = not drifts and model.cacheable and random.random() < prior.delay_share

@@ -74,7 +74,7 @@ def resolve(config: TrainConfig) -> TrainConfig:
     on_gpu, is_ours = config.device == "cuda", config.model == "nanotabstream"
     if config.steps is None and config.minutes is None:
         config.minutes = 10.0
-    config.lr = config.lr or (6e-3 if is_ours else 1e-3)
+    config.lr = config.lr or (5e-3 if is_ours else 1e-3)
     config.batch = config.batch or (64 if on_gpu and is_ours else 16 if on_gpu else 4 if is_ours else 2)
     # Twice the window trains the steady state; our family reaches it through `history` instead.
     config.rows = config.rows or (384 if is_ours else min(2 * config.window, 2048 if on_gpu else 512))

@@ -8,7 +8,7 @@ from tfmcache.models.base import UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig
 from tfmcache.models.memory import Entry, Memory
 from tfmcache.models.nanotabstream import rows as row_stage
-from tfmcache.models.nanotabstream import summary, votes
+from tfmcache.models.nanotabstream import records, summary, votes
 from tfmcache.models.nanotabstream.layers import BINS
 from tfmcache.models.nanotabstream.mixer import Mixer
 from tfmcache.models.nanotabstream.rows import Rows
@@ -42,7 +42,8 @@ class NanoTabStream(Model):
             | row_stage.layout(columns, classes, capacity)
             | summary.layout(columns, classes, self.config.nanotabstream.cell_width)
             | votes.layout(columns, classes, capacity)
-            | self.mixer.layout(capacity)
+            | {"surprises": records.field(REGRESSIONS, capacity)}
+            | {"records": records.field(2 * self.mixer.experts, capacity)}
             | {"history": Field(capacity, (columns, columns, columns, classes))}  # read only by `refresh`
             | {"refreshed_at": table(1, (1,), dtype=torch.long)}
         )
@@ -56,7 +57,13 @@ class NanoTabStream(Model):
                 name: memory.read(name, entry) for name, entry in self._entries(rows, fits, memory).items()
             }
             lateness = torch.cat([gap.clamp_max(1), (gap + 1).log() / 3], -1).expand(-1, cells.shape[1], -1)
-            row, long, recent = self.heads(rows, fits, lateness, rings, memory)
+            kernels = records.age_kernels(memory.ages("records"))
+            # Regressions that turn out overconfident are the first sign of a drift since the last refresh.
+            surprise = records.read_record(
+                "surprises", lambda labels: (fits * (fits - labels[:, :, None])).sum(-1) * 6, kernels, memory
+            )
+            situation = torch.cat([surprise.flatten(2), lateness], -1)
+            row, long, recent = self.heads(rows, fits, situation, rings, memory)
 
             counts = (memory.ages("long_values").sign() @ rings["long_values"])[..., : fits.shape[-1]]
             shares = (counts / counts.sum(-1, keepdim=True).clamp_min(1)).expand(-1, cells.shape[1], -1)
@@ -70,7 +77,7 @@ class NanoTabStream(Model):
             ]
             concentration = torch.cat([long.concentration, recent.concentration], 2)[..., 0]
             extras = torch.cat([(concentration + 1e-4).log() / 2 + 1.5, lateness], -1)
-            logits = self.mixer(torch.cat(answers, 2).transpose(-1, -2), row, extras, memory)
+            logits = self.mixer(torch.cat(answers, 2).transpose(-1, -2), row, extras, kernels, memory)
             return torch.where(counts > 0, logits, UNSEEN_LOGIT)
 
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:

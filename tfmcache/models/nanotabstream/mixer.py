@@ -5,16 +5,13 @@ from torch import Tensor, nn
 
 from tfmcache.models.memory import Memory
 from tfmcache.models.nanotabstream.layers import mlp
-from tfmcache.models.state import Field, Layout
-
-HORIZONS = (12.0, 64.0, 256.0)  # rows over which records are kept
+from tfmcache.models.nanotabstream.records import HORIZONS, read_record
 
 
 class Mixer(nn.Module):
     def __init__(self, experts: int, extras: int, width: int) -> None:
         super().__init__()
         self.experts = experts
-        self.register_buffer("horizons", torch.tensor(HORIZONS)[:, None], persistent=False)
         self.trust = nn.Parameter(torch.tensor([[1.0, 6.0, 12.0]]))
         self.embed = mlp(len(HORIZONS) * (2 * experts + 1) + experts + extras + width, width, width)
         self.gates = nn.Linear(width, 2 * experts + len(HORIZONS) + 32)
@@ -24,26 +21,20 @@ class Mixer(nn.Module):
             self.gates.weight.mul_(0.1)
             self.gates.bias.zero_()
 
-    def layout(self, capacity: int) -> Layout:
-        return {"records": Field(min(int(HORIZONS[-1]), capacity), (1, 2 * self.experts))}
-
-    def forward(self, answers: Tensor, row: Tensor, extras: Tensor, memory: Memory) -> Tensor:
+    def forward(
+        self, answers: Tensor, row: Tensor, extras: Tensor, kernels: Tensor, memory: Memory
+    ) -> Tensor:
         """answers is (streams, rows, classes, experts); returns logits (streams, rows, classes)."""
         log_answers = (answers + 0.01).log()
         certainty = answers.square().sum(2)
 
         def scores(labels: Tensor) -> Tensor:
-            """Log and Brier scores, relative to the average expert; the leading 1 counts the row."""
-            hit = (labels[:, :, None] @ answers.detach())[:, :, 0]
-            both = torch.stack([(hit + 0.03).log(), 2 * hit - certainty.detach()], 2)
-            relative = both - 0.9 * both.mean(-1, keepdim=True)
-            return torch.cat([torch.ones_like(hit[..., :1]), relative.flatten(2)], -1)
+            """Log and Brier scores, mostly relative to the average expert."""
+            hit = (labels[:, :, None] @ answers).squeeze(2)
+            both = torch.stack([(hit + 0.03).log(), 2 * hit - certainty], 2)
+            return (both - 0.9 * both.mean(-1, keepdim=True)).flatten(2)
 
-        past, ages = memory.read("records", scores), memory.ages("records")[:, :, None]
-        kernels = (1 - (ages / (self.horizons + 1)).square()).relu() * ages.sign()
-        sums = (kernels.flatten(1, 2) @ past).unflatten(1, (-1, len(HORIZONS)))
-        records = sums / (sums[..., :1] + 8)  # (streams, rows, horizons, 1 + 2 * experts)
-
+        records = read_record("records", scores, kernels, memory)
         hidden = self.embed(torch.cat([records.flatten(2) * 3, certainty * 2 - 1, extras, row], -1))
         preference, power, trust, shift = self.gates(hidden).split(
             [*[self.experts] * 2, len(HORIZONS), 32], -1

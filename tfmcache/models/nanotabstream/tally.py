@@ -1,7 +1,12 @@
 """Attention whose heads share one set of keys, and whose values are as narrow as a label."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+
+TILE_ROWS = 32
 
 
 def tally(weights: Tensor, values: Tensor) -> Tensor:
@@ -15,18 +20,29 @@ def tally(weights: Tensor, values: Tensor) -> Tensor:
     ).transpose(-1, -3)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """Heads (streams, rows, heads, width) under a bias (streams or 1, rows, heads or 1, keys), tallied."""
-    rows, heads = queries.shape[1:3]
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, adjust: Callable[..., Tensor], *terms: Tensor
+) -> Tensor:
+    """Tallies (streams, rows, heads, 2, width) for queries (streams, rows, heads, key width).
 
-    def read(logits: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-        weights = (logits.unflatten(-2, (rows, heads)) + bias).softmax(-1)
-        return tally(weights.flatten(-3, -2), values).unflatten(-3, (rows, heads))
+    `adjust(products, *terms)` turns dot products (..., rows, heads, keys) into masked logits.
+    """
+    streams, rows, heads = map(int, queries.shape[:3])
+
+    def read(products: Tensor, values: Tensor, *terms: Tensor) -> Tensor:
+        weights = adjust(products, *terms).softmax(-1)
+        return tally(weights.flatten(-3, -2), values).unflatten(-3, weights.shape[-3:-1])
 
     flat = queries.flatten(1, 2)
-    if rows < 32 or not queries.is_cpu or not torch.backends.mkldnn.is_available():
-        return read(flat @ keys.transpose(-1, -2), values, bias)
-    # A stream at a time stays in the processor's cache, and oneDNN measured twice as fast as MKL here.
-    streams = zip(flat, keys, values, bias.expand(len(flat), -1, -1, -1), strict=True)
-    linear = torch.nn.functional.linear
-    return torch.stack([read(linear(q.to_mkldnn(), k).to_dense(), v, b) for q, k, v, b in streams])
+    if rows < TILE_ROWS or not queries.is_cpu or not torch.backends.mkldnn.is_available():
+        return read((flat @ keys.transpose(1, 2)).unflatten(1, (rows, heads)), values, *terms)
+    # The same on a CPU, a tile at a time to stay in its cache. oneDNN measured twice as fast as MKL here.
+    tallies = []
+    per_stream = (term.expand(streams, -1, -1, -1) for term in terms)
+    for own_queries, own_keys, own_values, *own_terms in zip(flat, keys, values, *per_stream, strict=True):
+        products = linear(own_queries.to_mkldnn(), own_keys).to_dense().unflatten(0, (rows, heads))
+        for tile, *tile_terms in zip(
+            *(part.split(TILE_ROWS) for part in (products, *own_terms)), strict=True
+        ):
+            tallies.append(read(tile, own_values, *tile_terms))
+    return torch.cat(tallies).unflatten(0, (streams, rows))

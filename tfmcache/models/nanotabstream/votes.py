@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from tfmcache.models.config import NanoTabStreamSize
 from tfmcache.models.memory import Entry, Memory, join
 from tfmcache.models.nanotabstream.layers import BINS, mlp
+from tfmcache.models.nanotabstream.records import HORIZONS
 from tfmcache.models.nanotabstream.rows import TRAITS, Rows
 from tfmcache.models.nanotabstream.summary import BELIEFS, CONTEXT, REGRESSIONS
 from tfmcache.models.nanotabstream.tally import attend
@@ -19,13 +21,14 @@ CLOCK_ROWS = 1024  # the unit of age in the long ring's keys
 # Where untrained heads start, repeated if there are more heads. `focus` is how strongly a head prefers
 # relevant columns; the rest are log weights of the terms of its metric.
 LONG_START = {
-    "focus": [0.3, 1.0, 2.5, 1.0, 1.5, 1.5],
-    "level": [2.5, 2.0, 2.5, -1.0, 0.5, 1.5],
-    "same_bin": [-1.0, 0.0, 0.0, -2.0, 1.8, 0.0],
-    "like_bin": [-2.0, -1.0, 0.0, -2.0, 0.0, 0.0],
-    "clock": [0.0, -1.0, -1.0, -1.0, -1.0, 1.5],
-    "linear_fit": [-1.0, -1.0, -1.0, 4.0, -1.0, 0.0],
-    "additive_fit": [-1.0, 1.0, 1.0, -1.0, -1.0, 0.0],
+    "focus": [0.3, 1.0, 2.5, 1.0, 1.5],
+    "level": [-1.0, 2.0, 2.5, -1.0, 0.5],
+    "same_bin": [-2.0, 0.0, 0.0, -2.0, 1.8],
+    "like_bin": [-2.0, -1.0, 0.0, -2.0, 0.0],
+    "clock": [-0.5, 0.5, -1.0, -1.0, -1.0],
+    "linear_fit": [-1.0, -1.0, -1.0, 4.0, -1.0],
+    "additive_fit": [-1.0, 1.0, 1.0, -1.0, -1.0],
+    "power": [1.4, -1.0, -2.0, -2.0, -2.0],
 }
 RECENT_START = {
     "focus": [1.5, 0.5, 1.5, 1.0],
@@ -98,7 +101,7 @@ class Metric(nn.Module):
         with torch.no_grad():
             self.per_column.weight.mul_(0.1)[:, -1] = table[:, 0].repeat_interleave(3)
             self.per_row.weight.mul_(0.1)
-            self.per_row.bias.copy_(nn.functional.pad(table[:, 1:], (0, signed)).flatten())
+            self.per_row.bias.copy_(pad(table[:, 1:], (0, signed)).flatten())
 
     def forward(self, cells: Tensor, row: Tensor, present: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(streams, rows, heads, 3, columns), then twice (streams, rows, heads, terms)."""
@@ -115,14 +118,18 @@ class VoteHeads(nn.Module):
         super().__init__()
         self.width = size.cell_width
         self.embed_cell = nn.Linear(6, size.cell_width)
-        self.embed_row = mlp(2 * size.cell_width + CONTEXT + REGRESSIONS + 5, size.row_width, size.row_width)
+        situation = len(HORIZONS) * (1 + REGRESSIONS) + 2
+        inputs = 2 * size.cell_width + CONTEXT + REGRESSIONS + 3 + situation
+        self.embed_row = mlp(inputs, size.row_width, size.row_width)
         self.row_to_cell = nn.Linear(size.row_width, size.cell_width)
         self.refine_cell = mlp(size.cell_width, 2 * size.cell_width, size.cell_width)
+        self.distance = nn.Linear(size.cell_width + 1, 1)
+        nn.init.zeros_(self.distance.weight)
         self.long = Metric(LONG_START, size.long_heads, BELIEFS + TRAITS, size)
         self.recent = Metric(RECENT_START, size.recent_heads, 0, size)
 
     def forward(
-        self, rows: Rows, fits: Tensor, lateness: Tensor, rings: dict[str, Tensor], memory: Memory
+        self, rows: Rows, fits: Tensor, situation: Tensor, rings: dict[str, Tensor], memory: Memory
     ) -> tuple[Tensor, Votes, Votes]:
         """The row's token (streams, rows, row_width), and the votes of the long and the recent ring."""
         state = memory.state
@@ -138,28 +145,64 @@ class VoteHeads(nn.Module):
         pooled = [active.sum(2) / present.sum(2).clamp_min(1), active.amax(2)]
         certainty = torch.cat([fits, rows.neighbours], 2).square().sum(-1) * 2 - 1
         context = state["context"].expand(-1, fits.shape[1], -1)
-        row = self.embed_row(torch.cat([*pooled, context, certainty, rows.isolation, lateness], -1))
+        row = self.embed_row(torch.cat([*pooled, context, certainty, rows.isolation, situation], -1))
         cells = torch.cat([self.refine_cell(cells + self.row_to_cell(row)[:, :, None]), relevance], -1)
         roots = root(fits)[:, :, None]
+        long = self._read_long(cells, row, rows, roots, contrast, rings, memory)
+        recent = self._read_recent(cells, row, rows, roots, rings, memory)
+        return row, _votes(long, fits[:, :, 1:2]), _votes(recent, fits[:, :, 2:])
 
+    def _read_long(
+        self,
+        cells: Tensor,
+        row: Tensor,
+        rows: Rows,
+        roots: Tensor,
+        contrast: Tensor,
+        rings: dict[str, Tensor],
+        memory: Memory,
+    ) -> Tensor:
         columns, terms, signed = self.long(cells, row, rows.present)
         level, same_bin, like_bin = columns.unbind(3)
-        bins = same_bin[..., None] * rows.bins[:, :, None] - like_bin[..., None] * contrast[:, :, None]
+        clock, fit_terms, power = terms.split([1, 2, 1], -1)
         beliefs, traits = signed.split([BELIEFS, TRAITS], -1)
-        fit_terms = (terms[..., 1:, None] * roots[:, :, :, :2]).flatten(3)
-        distance = [2 * level * rows.level[:, :, None], -level, bins.flatten(3)]
-        queries = torch.cat([terms[..., :1], beliefs + 1 / BELIEFS, fit_terms, traits, *distance], -1)
-        long = attend(queries, rings["long_keys"], rings["long_values"], memory.bias("long_keys")[:, :, None])
+        bins = same_bin[..., None] * rows.bins[:, :, None] - like_bin[..., None] * contrast[:, :, None]
+        leading = [
+            clock,
+            beliefs + 1 / BELIEFS,
+            (fit_terms[..., None] * roots[:, :, :, :2]).flatten(3),
+            traits,
+        ]
+        own_level = rows.level[:, :, None]
+        queries = torch.cat([*leading, 2 * level * own_level, -level, bins.flatten(3)], -1)
 
+        # One more query measures a squared distance, of which every head takes its own power: a kernel
+        # with heavy tails and no bandwidth. Its floor is far above the rounding error.
+        weight = (2 * self.distance(cells).sigmoid() * rows.present[..., None]).transpose(2, 3)
+        offset = (weight * (1.005 * own_level * own_level + 1)).sum(-1, keepdim=True) + 0.05
+        before = sum(int(part.shape[-1]) for part in leading)
+        measure = pad(torch.cat([-2 * weight * own_level, weight], -1), (before, int(bins.shape[3]) * BINS))
+        bias = memory.bias("long_keys")[:, :, None]
+        keys, values = rings["long_keys"], rings["long_values"]
+        return attend(torch.cat([queries, measure], 2), keys, values, _add_power, offset, power + 0.01, bias)
+
+    def _read_recent(
+        self, cells: Tensor, row: Tensor, rows: Rows, roots: Tensor, rings: dict[str, Tensor], memory: Memory
+    ) -> Tensor:
         columns, terms, _ = self.recent(cells, row, rows.present)
         age, label_terms, fit_term = terms.split([1, 2, 1], -1)
         labels = (label_terms[..., None] * rows.last_labels[:, :, None, :2]).flatten(3)
         distance = [2 * columns.flatten(3) * _coordinates(rows)[:, :, None], -columns.flatten(3)]
         queries = torch.cat([fit_term * roots[:, :, :, 2], labels, *distance], -1)
-        log_ages = (memory.ages("recent_keys") + 1).log()[:, :, None]
-        bias = memory.bias("recent_keys")[:, :, None] - age * log_ages
-        recent = attend(queries, rings["recent_keys"], rings["recent_values"], bias)
-        return row, _votes(long, fits[:, :, 1:2]), _votes(recent, fits[:, :, 2:])
+        nearness = (memory.bias("recent_keys") - (memory.ages("recent_keys") + 1).log())[:, :, None]
+        return attend(
+            queries, rings["recent_keys"], rings["recent_values"], torch.addcmul, age + 0.01, nearness
+        )
+
+
+def _add_power(products: Tensor, offset: Tensor, power: Tensor, bias: Tensor) -> Tensor:
+    logits, distance = products.split([int(power.shape[-2]), 1], -2)
+    return torch.addcmul(logits, power, bias - (distance + offset).log())
 
 
 def _votes(sums: Tensor, fit: Tensor) -> Votes:

@@ -1,0 +1,9 @@
+# The shipped checkpoint: python train.py config=configs/default.yaml
+model: nanotabstream
+mask: sliding
+window: 2048
+steps: 7000
+batch: 4
+lr: 5.0e-3
+warmup_steps: 30
+validate_every: 1000
