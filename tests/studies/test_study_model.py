@@ -39,7 +39,8 @@ def test_replay_rows_and_dicts_give_the_same_answers(tmp_path, delay):
 
 def test_reencoding_serves_the_shipped_checkpoint():
     stream = load_stream("sine", limit=200)
-    assert (answers("reencode", stream, budget=150, refresh=50).argmax(1) == stream.y)[120:].mean() > 0.7
+    trace = prequential(find_recipe("reencode").build(task_of(stream)), stream, queries=40)
+    assert (trace["probabilities"].argmax(1) == stream.y)[120:].mean() > 0.7
 
 
 def test_reencoding_serves_a_bidirectional_checkpoint(tmp_path):

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from tfmcache.evaluation.tables import label, select
 
@@ -113,7 +113,9 @@ def pareto(table: pd.DataFrame, cost: str = "ms_per_row", metric: str = "accurac
     streams = rows.stream.unique()
     title = ", ".join(streams) if len(streams) < 5 else f"mean of {len(streams)} streams"
     axes.set(xscale="log", xlabel=_axis_label(cost), ylabel=_axis_label(metric), title=title)
-    axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.margins(0.1)
     _legend(figure)
     return figure
 
