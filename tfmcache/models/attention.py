@@ -23,6 +23,12 @@ class DatapointAttention(nn.Module):
         self.project = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
         self.log_slopes = nn.Parameter(torch.linspace(-8, -3, heads)[:, None, None]) if recency_bias else None
+        # Each row starts out averaging the rows that resemble it. From torch's default weights, a small
+        # model spends its first hundreds of steps on the class shares alone.
+        with torch.no_grad():
+            query, key, value = self.project.weight.chunk(3)
+            key.copy_(nn.init.orthogonal_(query))
+            self.output.weight.copy_(nn.init.orthogonal_(value).T)
 
     def layout(self, tracks: int, capacity: int) -> Layout:
         field = Field(capacity, (self.head_width,), lead=(tracks, self.heads))
@@ -47,18 +53,25 @@ class DatapointAttention(nn.Module):
         if len(bias) > 1:
             bias = bias.repeat_interleave(tokens.shape[2], 0)
         # Four axes, since the fused kernels take no more.
-        mixed = scaled_dot_product_attention(*(part.flatten(0, 1) for part in (queries, keys, values)), bias)
+        queries, keys, values = (part.flatten(0, 1) for part in (queries, keys, values))
+        mixed = scaled_dot_product_attention(queries, keys, values, bias)
         return self.output(rearrange(mixed, "(s t) h r d -> s r t (h d)", s=tokens.shape[0]))
 
 
 class TokenAttention(nn.Module):
-    """Unmasked attention from tokens (..., queries, width) to others (..., keys, width): within a row, say."""
+    """Unmasked attention from tokens (..., queries, width) to others (..., keys, width), as within a row."""
 
     def __init__(self, width: int, heads: int, rotary: bool = False) -> None:
         super().__init__()
         self.heads, self.rotary = heads, rotary
         self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
         self.output = nn.Linear(width, width)
+        with torch.no_grad():  # at full gain, so that labels and cells mix from the first step
+            nn.init.orthogonal_(self.key_value.weight[width:])
+            nn.init.orthogonal_(self.output.weight)
+
+    def scale_queries(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return queries
 
     def forward(self, tokens: Tensor, others: Tensor | None = None) -> Tensor:
         parts = self.query(tokens), *self.key_value(tokens if others is None else others).chunk(2, -1)
@@ -67,7 +80,7 @@ class TokenAttention(nn.Module):
         )
         if self.rotary:
             queries, keys = _rotate(queries), _rotate(keys)
-        mixed = scaled_dot_product_attention(queries, keys, values)
+        mixed = scaled_dot_product_attention(self.scale_queries(queries, keys), keys, values)
         return self.output(rearrange(mixed, "(s r) h n d -> s r n (h d)", s=tokens.shape[0]))
 
 

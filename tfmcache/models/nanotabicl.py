@@ -12,18 +12,39 @@ from tfmcache.models.state import Layout, table
 GROUP_OFFSETS = (0, 1, 3)  # a token embeds these neighbouring columns, cyclically
 
 
+class QueryScale(nn.Module):
+    """Scales each query by a learned function of itself and of the number of its keys (QASSMax)."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.by_count = feed_forward(1, 64, width)
+        self.by_query = feed_forward(width // heads, 64, width // heads)
+
+    def forward(self, queries: Tensor, counts: Tensor) -> Tensor:
+        """queries is (..., heads, rows, head width), and counts broadcasts to (..., rows, 1)."""
+        base = self.by_count(counts.clamp_min(1).log() / 4).unflatten(-1, (self.heads, -1)).transpose(-2, -3)
+        return queries * (1 + base) * (1 + self.by_query(queries).tanh())
+
+
 class ScaledAttention(DatapointAttention):
-    """Scales each query by a learned function of itself and of its own row's key count (QASSMax)."""
+    """Under a mask, each row has a key count of its own."""
 
     def __init__(self, name: str, width: int, heads: int, recency_bias: bool) -> None:
         super().__init__(name, width, heads, recency_bias)
-        self.by_count = feed_forward(1, 64, width)
-        self.by_query = feed_forward(self.head_width, 64, self.head_width)
+        self.scale = QueryScale(width, heads)
 
     def scale_queries(self, queries: Tensor, memory: Memory) -> Tensor:
-        log_count = memory.ages(self.keys).sign().sum(-1, keepdim=True).clamp_min(1).log()
-        base = self.by_count(log_count / 4).unflatten(-1, (self.heads, -1)).transpose(1, 2)[:, None]
-        return queries * (1 + base) * (1 + self.by_query(queries).tanh())
+        return self.scale(queries, memory.ages(self.keys).sign().sum(-1, keepdim=True)[:, None])
+
+
+class PoolingAttention(TokenAttention):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__(width, heads)
+        self.scale = QueryScale(width, heads)
+
+    def scale_queries(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return self.scale(queries, torch.full((1, 1), float(keys.shape[-2]), device=keys.device))
 
 
 class Block(nn.Module):
@@ -45,7 +66,8 @@ class InducedBlock(nn.Module):
     def __init__(self, name: str, width: int, heads: int, inducing: int) -> None:
         super().__init__()
         self.name, self.inducing = name, nn.Parameter(torch.randn(inducing, width) * 0.02)
-        self.pool, self.spread = (Block(TokenAttention(width, heads), width) for _ in range(2))
+        self.pool = Block(PoolingAttention(width, heads), width)
+        self.spread = Block(TokenAttention(width, heads), width)
 
     def forward(self, tokens: Tensor, memory: Memory, labelled: bool) -> Tensor:
         columns = tokens.transpose(1, 2)  # (streams, columns, rows, width)
