@@ -141,7 +141,7 @@ class History:
         pool.close("history")
 
     def plant(self, folder: str, streams: range) -> None:
-        """Some streams get a long log, so that snapshots fall due at their usual rate while the clock runs."""
+        """Some streams get a long log, so that snapshots fall due at their usual rate in the timed rows."""
         shard = Shard(Settings(Path(folder), budget=self.budget, device="cpu"))
         for stream in streams:
             record = Record(str(stream), stream, learned=self.budget, columns=len(COLUMNS), classes=[0, 1])

@@ -47,6 +47,7 @@ def ray_shards(settings: Settings, address: str) -> list[ShardCall]:
     actor_type = ray.remote(ShardActor).options(
         max_restarts=-1,
         max_task_retries=0,
+        num_cpus=0,  # or more shards than free CPUs would wait for ever
         num_gpus=int((settings.device or "cpu") != "cpu"),
         scheduling_strategy="SPREAD",
     )

@@ -1,6 +1,5 @@
 """One shard's SQLite file. A stream is its last snapshot plus the log of the rows learned since."""
 
-import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,18 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from tfmcache.errors import InputError
 
 FORMAT_VERSION = 1
 SNAPSHOT_PART_BYTES = 64 * 2**20  # SQLite holds at most 1 GB in a value
 
-_SCHEMA = [
+_SCHEMA = [  # records, features and labels are JSON
     "CREATE TABLE made_with (setting TEXT PRIMARY KEY, value TEXT)",
-    "CREATE TABLE streams (name TEXT PRIMARY KEY, record TEXT) WITHOUT ROWID",
+    "CREATE TABLE streams (name TEXT PRIMARY KEY, record BLOB) WITHOUT ROWID",
     # A labelled row gives up its features and keeps its label, so that a repeat is recognised.
-    "CREATE TABLE rows (stream INT, number INT, features TEXT, label TEXT,"
+    "CREATE TABLE rows (stream INT, number INT, features BLOB, label BLOB,"
     " PRIMARY KEY (stream, number)) WITHOUT ROWID",
-    "CREATE TABLE log (stream INT, number INT, features TEXT, label TEXT,"
+    "CREATE TABLE log (stream INT, number INT, features BLOB, label BLOB,"
     " PRIMARY KEY (stream, number)) WITHOUT ROWID",
     "CREATE TABLE snapshots (stream INT, part INT, content BLOB, PRIMARY KEY (stream, part))",
 ]
@@ -88,16 +89,16 @@ class Store:
 
     def find(self, name: str) -> Record | None:
         found = self.db.execute("SELECT record FROM streams WHERE name = ?", (name,)).fetchone()
-        return found and Record(**json.loads(found[0]))
+        return found and Record(**from_json(found[0]))
 
     def page(self, after: str, limit: int) -> list[Record]:
         found = self.db.execute(
             "SELECT record FROM streams WHERE name > ? ORDER BY name LIMIT ?", (after, limit)
         )
-        return [Record(**json.loads(text)) for (text,) in found]
+        return [Record(**from_json(text)) for (text,) in found]
 
     def put(self, record: Record) -> None:
-        self.db.execute("REPLACE INTO streams VALUES (?, ?)", (record.name, json.dumps(vars(record))))
+        self.db.execute("REPLACE INTO streams VALUES (?, ?)", (record.name, to_json(vars(record))))
 
     def delete(self, record: Record) -> None:
         self.db.execute("DELETE FROM streams WHERE name = ?", (record.name,))
@@ -105,31 +106,32 @@ class Store:
             self.db.execute(f"DELETE FROM {table} WHERE stream = ?", (record.key,))
 
     def add_row(self, key: int, number: int, features: dict[str, Any]) -> None:
-        self.db.execute("INSERT INTO rows VALUES (?, ?, ?, NULL)", (key, number, json.dumps(features)))
+        self.db.execute("INSERT INTO rows VALUES (?, ?, ?, NULL)", (key, number, to_json(features)))
 
     def find_row(self, key: int, number: int) -> tuple[Any, Any] | None:
         """(features, None) while the row waits, and (None, label) afterwards."""
         found = self.db.execute(
             "SELECT features, label FROM rows WHERE stream = ? AND number = ?", (key, number)
         ).fetchone()
-        return found and (found[0] and json.loads(found[0]), found[1] and json.loads(found[1]))
+        return found and (found[0] and from_json(found[0]), found[1] and from_json(found[1]))
 
     def expire_rows(self, key: int, through: int) -> int:
         """Forget the rows up to a number, and return how many of them were still waiting."""
         gone = self.db.execute(
-            "DELETE FROM rows WHERE stream = ? AND number <= ? RETURNING label IS NULL", (key, through)
+            "DELETE FROM rows WHERE stream = ? AND number <= ? RETURNING label", (key, through)
         )
-        return sum(was_waiting for (was_waiting,) in gone)
+        # Tested here, because SQLite 3.40 gets `RETURNING label IS NULL` wrong on such a table.
+        return sum(label is None for (label,) in gone)
 
     def log_row(self, record: Record, features: dict[str, Any], label: Any) -> None:
         self.db.execute(
             "INSERT INTO log VALUES (?, ?, ?, ?)",
-            (record.key, record.learned, json.dumps(features), json.dumps(label)),
+            (record.key, record.learned, to_json(features), to_json(label)),
         )
 
     def log_label(self, record: Record, number: int, label: Any) -> None:
         """Move a waiting row's features to the log."""
-        values = (record.key, number, json.dumps(label))
+        values = (record.key, number, to_json(label))
         row = "WHERE stream = ?1 AND number = ?2"
         self.db.execute(
             f"INSERT INTO log SELECT ?1, ?4, features, ?3 FROM rows {row}", (*values, record.learned)
@@ -138,7 +140,7 @@ class Store:
 
     def read_log(self, key: int) -> Iterator[tuple[dict[str, Any], Any]]:
         found = self.db.execute("SELECT features, label FROM log WHERE stream = ? ORDER BY number", (key,))
-        return ((json.loads(features), json.loads(label)) for features, label in found)
+        return ((from_json(features), from_json(label)) for features, label in found)
 
     def read_snapshot(self, key: int) -> bytes | None:
         parts = self.db.execute("SELECT content FROM snapshots WHERE stream = ? ORDER BY part", (key,))
