@@ -1,5 +1,6 @@
 """StreamClassifier: one cached stream behind River's interface."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -7,8 +8,10 @@ import torch
 from river import base
 
 from tfmcache.atomic import write_atomically
-from tfmcache.serving.pool import StreamPool, read_snapshot
+from tfmcache.errors import InputError
+from tfmcache.serving.pool import SNAPSHOT_VERSION, StreamPool, read_snapshot
 from tfmcache.serving.setup import check_count
+from tfmcache.tensorfile import Contents
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,7 +76,7 @@ class StreamClassifier(base.MiniBatchClassifier):
 
     def save(self, path: str | Path) -> None:
         """Write the stream's state. The weights are named in it, not copied."""
-        write_atomically(Path(path), self._snapshot())
+        write_atomically(Path(path), self._pool.snapshot(STREAM, delay=self.delay))
 
     @classmethod
     def load(cls, path: str | Path, checkpoint: str | Path | None = None, device: str | None = None) -> Self:
@@ -87,14 +90,17 @@ class StreamClassifier(base.MiniBatchClassifier):
         model._pool.open(STREAM, snapshot)
         return model
 
-    def _snapshot(self) -> bytes:
-        return self._pool.snapshot(STREAM, delay=self.delay)
-
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pool": self._snapshot()}
+        # Plain arrays and text: equal states give equal pickles, which River checks, and need no GPU.
+        tensors, header = self._pool.contents(STREAM)
+        arrays = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+        return self.__dict__ | {"_pool": (SNAPSHOT_VERSION, arrays, json.dumps(header))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        snapshot = read_snapshot(state["_pool"])
+        version, arrays, header = state["_pool"]
+        if version != SNAPSHOT_VERSION:
+            raise InputError(f"the pickle has format {version}, but this tfmcache reads {SNAPSHOT_VERSION}")
+        contents = Contents({name: torch.tensor(array) for name, array in arrays.items()}, json.loads(header))
         self.__dict__ = state | {"device": state["device"] if torch.cuda.is_available() else "cpu"}
-        self._pool = StreamPool(snapshot.header["checkpoint"]["name"], self.budget, self.device)
-        self._pool.open(STREAM, snapshot)
+        self._pool = StreamPool(contents.header["checkpoint"]["name"], self.budget, self.device)
+        self._pool.open(STREAM, contents)

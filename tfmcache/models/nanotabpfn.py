@@ -1,4 +1,4 @@
-"""nanoTabPFN: one token per cell plus one for the label, attending across the row and then down each column."""
+"""nanoTabPFN: one token per cell plus one for the label, attending across the row, then down each column."""
 
 import torch
 from torch import Tensor, nn

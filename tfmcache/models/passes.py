@@ -15,7 +15,7 @@ SKIM_ROWS = 128
 def advance(
     model: Model, state: State, cells: Tensor, labels: Tensor, queries: Queries | None = None
 ) -> Tensor:
-    """Test-then-train on scaled rows: logits for each row from the rows before it, or else for the queries."""
+    """Test-then-train on scaled rows: logits for each row from those before it, or else for the queries."""
     no_gap = torch.zeros(len(cells), 1, 1, device=cells.device)
     rows, logits = cells.shape[1], [labels[:, :0]]
     for block, is_due in (

@@ -4,11 +4,13 @@ import numpy as np
 
 from tfmcache.denormals import flush_denormals
 from tfmcache.models.state import State
-from tfmcache.serving.export import load_session
 from tfmcache.serving.runtimes import EagerRuntime, StepFunction
 from tfmcache.serving.setup import Setup, Shape
 
 TILE = 8  # streams per call: enough to share the cost of small operations, few enough to stay in cache
+
+# A new stream gains classes and columns quickly, and tracing each passing shape would cost a second.
+EAGER_ROWS = 32
 
 
 class OnnxRuntime(EagerRuntime):
@@ -21,6 +23,8 @@ class OnnxRuntime(EagerRuntime):
     def run(
         self, function: StepFunction, slots: list[int], x: np.ndarray, extra: np.ndarray
     ) -> list[np.ndarray]:
+        if max(self.arrays["written"][slot] for slot in slots) < EAGER_ROWS:
+            return super().run(function, slots, x, extra)
         results, start = [], 0
         with flush_denormals():
             while start < len(slots):
@@ -34,6 +38,8 @@ class OnnxRuntime(EagerRuntime):
 
     def _run_tile(self, function: StepFunction, slots: list[int], x: np.ndarray, extra: np.ndarray) -> list:
         if (function, len(slots)) not in self.sessions:
+            from tfmcache.serving.export import load_session  # not before the first prediction
+
             session = load_session(self.setup, self.shape, function, len(slots))
             self.sessions[function, len(slots)] = session, [entry.name for entry in session.get_inputs()]
         session, names = self.sessions[function, len(slots)]

@@ -126,6 +126,11 @@ class StreamPool:
 
     def snapshot(self, name: Hashable, **extra: Any) -> bytes:
         """The stream as a safetensors file, with any extra JSON values in its header."""
+        tensors, header = self.contents(name)
+        return tensorfile.pack("snapshot", SNAPSHOT_VERSION, tensors, extra | header)
+
+    def contents(self, name: Hashable) -> tensorfile.Contents:
+        """All that `open` needs to resume the stream. The tensors are views of the live cache."""
         stream, checkpoint = self[name], self.setup.checkpoint
         cache = stream.cache
         header = {
@@ -134,8 +139,7 @@ class StreamPool:
             "encoder": stream.encoder.state(),
             "labels": stream.labels.state(),
         }
-        tensors = cache.bank.read(cache.slot) if cache.bank else {}
-        return tensorfile.pack("snapshot", SNAPSHOT_VERSION, tensors, extra | header)
+        return tensorfile.Contents(cache.bank.read(cache.slot) if cache.bank else {}, header)
 
     def _resume(self, tensors: dict[str, Any], header: dict[str, Any]) -> Stream:
         saved, loaded = header["checkpoint"], self.setup.checkpoint

@@ -18,7 +18,7 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 class CachePool:
-    """Steps any set of caches in batches. A cache moves to another bank when its stream outgrows its shape."""
+    """Steps any set of caches in batches. A cache changes banks when its stream outgrows its shape."""
 
     def __init__(self, setup: Setup, fast: bool = True) -> None:
         self.setup, self.fast = setup, fast

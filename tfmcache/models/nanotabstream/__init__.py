@@ -7,8 +7,8 @@ from torch.nn.functional import pad
 from tfmcache.models.base import UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig
 from tfmcache.models.memory import Entry, Memory
-from tfmcache.models.nanotabstream import rows as row_stage
 from tfmcache.models.nanotabstream import records, summary, votes
+from tfmcache.models.nanotabstream import rows as row_stage
 from tfmcache.models.nanotabstream.layers import BINS
 from tfmcache.models.nanotabstream.mixer import Mixer
 from tfmcache.models.nanotabstream.rows import Rows

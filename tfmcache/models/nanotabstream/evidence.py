@@ -62,7 +62,7 @@ def _log_gain(gain: Tensor) -> Tensor:
 
 
 def change_features(by_segment: Tensor) -> Tensor:
-    """How each age segment differs from newer rows: (streams, SEGMENTS, columns, BINS, groups) -> features."""
+    """How each age segment differs from newer rows, from (streams, SEGMENTS, columns, BINS, groups)."""
     through = by_segment.cumsum(1)
     newer, older = through - by_segment, through[:, -1:] - through + by_segment
     segment = torch.arange(SEGMENTS, device=through.device)

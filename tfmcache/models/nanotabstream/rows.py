@@ -64,7 +64,8 @@ def _look_back(value: Tensor, present: Tensor, memory: Memory) -> tuple[Tensor, 
     unit = present / ((squares[:, :, 2] / count_recent - mean * mean).relu() + 0.01).sqrt()
     step = 2 * ((value - total[:, :, 0]) * count[:, :, 0] * unit / 2).tanh()
     deviation = 2 * ((value - mean) * unit / 2).tanh()
-    return step, deviation, labels / labels.sum(-1, keepdim=True).clamp_min(1)
+    shares = labels / labels.sum(-1, keepdim=True).clamp_min(1)
+    return step, deviation, shares.expand(-1, value.shape[1], -1, -1)  # queries may share one past
 
 
 def _probe(level: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:

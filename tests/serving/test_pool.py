@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from tfmcache import StreamClassifier, StreamPool
+from tfmcache.errors import InputError
+from tfmcache.serving import export, step
+from tfmcache.serving.pool import RowsRefused
+from tfmcache.serving.setup import Setup, Shape
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_any_subset_gets_what_each_stream_gets_alone(drawn, fast):
+    random, pool = np.random.default_rng(0), StreamPool(budget=40, fast=fast)
+    data = {name: drawn(70, columns=3 if name else 4, classes=2, seed=name) for name in range(13)}
+    alone = {name: StreamClassifier(budget=40) for name in data}
+    done = dict.fromkeys(data, 0)
+    for name in data:
+        pool.open(name)
+    for turn in range(70):
+        if turn == 55:
+            pool.close(2)  # the last stream moves into its place
+        names = [name for name in random.permutation(list(pool)).tolist() if random.random() < 0.85]
+        rows = [dict(enumerate(data[name][0][done[name]])) for name in names]
+        labels = [data[name][1][done[name]] for name in names]
+        for name, row, label, answer in zip(names, rows, labels, pool.predict(names, rows), strict=True):
+            assert answer == pytest.approx(alone[name].predict_proba_one(row), abs=1e-4)
+            alone[name].learn_one(row, label)
+            done[name] += 1
+        pool.learn(names, rows, labels)
+
+
+def test_a_bad_row_costs_the_rest_of_its_batch_nothing():
+    pool = StreamPool(budget=8)
+    pool.open("a")
+    with pytest.raises(RowsRefused, match="label is missing") as refused:
+        pool.learn(["a"] * 3, [{"x": 1}, {"new": 2}, {"x": 3}], ["p", None, "q"])
+    assert list(refused.value.errors) == [1]
+    assert (pool["a"].cache.written, pool["a"].encoder.width, pool["a"].labels.labels) == (2, 1, ["p", "q"])
+
+
+def test_closing_streams_returns_their_memory():
+    pool = StreamPool(budget=8)
+    for name in range(32):
+        pool.open(name)
+    pool.learn(list(pool), [{"x": 1}] * 32, ["a"] * 32)
+    for name in range(31):
+        pool.close(name)
+    (bank,) = pool.caches.banks.values()
+    assert len(bank.state["written"]) <= 4
+    pool.close(31)
+    assert not pool.caches.banks
+    with pytest.raises(InputError, match="no open stream"):
+        pool.predict([31], [{}])
+
+
+def test_a_family_with_few_classes_refuses_one_more_and_goes_on(tiny_checkpoint):
+    model = StreamClassifier(tiny_checkpoint("nanotabpfn"))
+    for label in range(4):
+        model.learn_one({"x": label}, label)
+    with pytest.raises(InputError, match="at most 4 classes"):
+        model.learn_one({"x": 4}, 4)
+    assert list(model.predict_proba_one({"x": 0})) == [0, 1, 2, 3]
+
+
+def test_a_traced_graph_is_kept_on_disk_and_a_damaged_one_replaced(tiny_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFMCACHE_CACHE", str(tmp_path))
+    arguments = Setup.load(tiny_checkpoint("nanotabpfn"), None, "cpu"), Shape(2, 4), step.predict, 1
+    load = export.load_session.__wrapped__
+    load(*arguments)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-100])
+    load(*arguments)
+    monkeypatch.setattr(export, "_trace", None)
+    assert load(*arguments).get_outputs()[0].shape == [1, 4]
