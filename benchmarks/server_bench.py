@@ -92,11 +92,12 @@ def server(folder: str, **options: int | None) -> Iterator[tuple[psutil.Process,
 def warm_pool(budget: int | None) -> StreamPool:
     """Traces the graphs to the disk cache, so that no server spends measured time on that."""
     pool = StreamPool(budget=budget, device="cpu")
-    for name in range(TILE + 1):
+    names = range(TILE + 1)
+    for name in names:
         pool.open(name)
     for x, y in draw(0, 3):
-        pool.learn(list(pool), [x] * len(pool), [y] * len(pool))
-    for name in list(pool):
+        pool.learn(names, [x] * len(names), [y] * len(names))
+    for name in names:
         pool.close(name)
     return pool
 
@@ -294,7 +295,7 @@ async def measure_memory(args: argparse.Namespace) -> Figures:
     with tempfile.TemporaryDirectory() as folder, server(folder, **options) as (process, port):
         (client,) = await connect(port, 1)
         for run in ("labelled", "never_labelled"):
-            memory, disk, start = [], [], time.perf_counter()
+            memory, disk, cpu = [], [], sum(process.cpu_times()[:2])
             labels: list[Figures] = []
             for step in range(steps):
                 chosen = [examples[(step * len(streams) + s) % len(examples)] for s in streams]
@@ -305,8 +306,8 @@ async def measure_memory(args: argparse.Namespace) -> Figures:
                 if (step + 1) * 10 // steps > step * 10 // steps:
                     memory.append(round(process.memory_info().rss / 2**20, 1))
                     disk.append(round(sum(file.stat().st_size for file in Path(folder).iterdir()) / 2**20, 1))
-            seconds = time.perf_counter() - start
-            figures[run] = {"rss_mb_by_tenth": memory, "disk_mb_by_tenth": disk, "seconds": seconds}
+            cpu = sum(process.cpu_times()[:2]) - cpu
+            figures[run] = {"rss_mb_by_tenth": memory, "disk_mb_by_tenth": disk, "server_cpu_seconds": cpu}
     return figures
 
 
