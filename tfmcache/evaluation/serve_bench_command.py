@@ -1,0 +1,80 @@
+"""Serve one checkpoint row by row with a full memory: from its cache, and by re-encoding the memory."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from matplotlib.backend_bases import FigureCanvasBase
+
+from tfmcache.errors import InputError
+from tfmcache.evaluation.serve_bench import Bench, built_in_stream, file_stream, parse_budgets
+from tfmcache.evaluation.serve_bench_output import Report, draw_report, format_report, log_report
+from tfmcache.serving.setup import check_count
+from tfmcache.tracking import start_run
+
+
+class OneLineParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = OneLineParser(prog="serve_bench.py", description=__doc__)
+    add = parser.add_argument
+    add("--budgets", default="128..2000", help="a comma list or a range (default: 128..2000, five budgets)")
+    add("--checkpoint", metavar="NAME_OR_PATH", help="a causal or sliding model (default: the shipped one)")
+    add("--stream", metavar="FILE", help="a data file, label last (default: a built-in drifting stream)")
+    add("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
+    add("--rows", type=int, default=50, help="rows scored; each is one re-encoding per budget (default: 50)")
+    add("--start", type=int, help="rows that come before the scored ones (default: the largest budget)")
+    add("--laps", type=int, default=3, help="further turns of the full ring to time (default: 3)")
+    add("--json", metavar="OUT.json", type=Path, help="also write the results and the hardware")
+    add("--plot", metavar="OUT.png", type=Path, default="runs/serve_bench.png", help="(default: %(default)s)")
+    add("--wandb", metavar="PROJECT", nargs="?", const="tfmcache", help="log to wandb, as in a sweep")
+    return parser.parse_args(arguments)
+
+
+def prepare(options: argparse.Namespace) -> Bench:
+    """Checks the options and loads their files, so that a mistake costs no measuring."""
+    largest = max(parse_budgets(options.budgets))
+    start = largest if options.start is None else check_count("--start", options.start, largest, 10**7)
+    rows = check_count("--rows", options.rows, 1, 10**7)
+    check_count("--laps", options.laps, 0)
+    if options.plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"--plot {options.plot} needs the suffix of a picture, such as .png, .svg or .pdf")
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name a file to write")
+    stream = file_stream(options.stream, start + rows) if options.stream else built_in_stream(start + rows)
+    return Bench(options.checkpoint, options.device, stream, start, rows)
+
+
+def measure(options: argparse.Namespace, bench: Bench) -> Report:
+    """Runs the benchmark, and writes and logs what the options ask for."""
+    for path in filter(None, (options.json, options.plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    report = bench.run(parse_budgets(options.budgets), options.laps)
+    print(format_report(report))
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2, allow_nan=False))
+    draw_report(report).savefig(options.plot, dpi=110)
+    print(f"plot: {options.plot}")
+    project = options.wandb or ("tfmcache" if "WANDB_SWEEP_ID" in os.environ else None)
+    if run := start_run(project, options.plot.parent, vars(options)):
+        with run:
+            log_report(run, report)
+    return report
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        options = parse_arguments(arguments)
+        measure(options, prepare(options))
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
