@@ -1,0 +1,14 @@
+description: The window sweep's reference, which has no window.
+project: tfmcache
+program: train.py
+method: grid
+metric: {name: val/accuracy, goal: maximize}
+command: ["${env}", "${interpreter}", "${program}", config=configs/compact/protocol.yaml, "${args_no_hyphens}"]
+parameters:
+  config: {value: configs/compact/nanotabpfn.yaml}
+  mask: {value: bidirectional}
+  rows: {value: 576}  # longer than the widest window
+  batch: {value: 2}
+  steps: {value: 200}
+  validation_streams: {value: 48}
+  seed: {values: [0, 1]}

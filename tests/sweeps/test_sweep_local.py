@@ -1,0 +1,131 @@
+import os
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import pytest
+
+from tfmcache.evaluation import serve_bench_command
+from tfmcache.evaluation.metrics import Scorecard
+from tfmcache.evaluation.sweeps import command, trial
+from tfmcache.evaluation.sweeps.panels import SECTIONS
+from tfmcache.models.checkpoint import load_checkpoint
+from tfmcache.serving.replay import Replay
+from tfmcache.streams.named import load_stream
+from tfmcache.training import progress
+
+CONFIGS = Path(__file__).parents[2] / "configs" / "sweeps"
+TINY = "config=configs/compact/nanotabpfn.yaml steps=2 rows=16 batch=1 validation_streams=1 seed=0"
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The names that the programs send to wandb."""
+    names = set()
+
+    def start_run(project, *_):
+        return project and mock.MagicMock(log=lambda values, **_: names.update(values))
+
+    for module in (progress, trial, serve_bench_command):
+        monkeypatch.setattr(module, "start_run", start_run)
+    return names
+
+
+def sweep(name, overrides, out):
+    command.main(CONFIGS, [name, *overrides.split(), "--out", str(out)])
+    folder = out / Path(name).stem
+    return pd.read_csv(folder / "results.csv"), (folder / "report.md").read_text(encoding="utf-8")
+
+
+def check_section(section, report, logged):
+    for panel in SECTIONS[section]:
+        assert set(panel.keys) <= logged and f"### {panel.title}" in report
+    assert [name for name in SECTIONS if f"\n## {name}" in report] == [section]
+
+
+def test_an_interrupted_sweep_resumes_and_reports_every_panel(tmp_path, logged, monkeypatch):
+    trained, train = [], trial.train
+
+    def train_until_interrupted(arguments):
+        trained.append(arguments)
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return train(arguments)
+
+    monkeypatch.setattr(trial, "train", train_until_interrupted)
+    with pytest.raises(SystemExit, match="resumes"):
+        sweep("windows", f"{TINY} window=[4,8] mask=sliding", tmp_path)
+    table, report = sweep("windows", f"{TINY} window=[4,8] mask=sliding", tmp_path)
+    assert ["window=4" in arguments for arguments in trained] == [True, False, False]
+    check_section("Training", report, logged)
+    assert (tmp_path / "windows" / "training_window.png").is_file()
+
+    for path in tmp_path.glob("models/*/model.safetensors"):
+        saved = load_checkpoint(path)
+        rows = table[(table.window == saved.model.config.window) & (table.drift == "abrupt")]
+        assert set(rows.value) == {saved.training["metrics"]["val/accuracy_abrupt"]}
+
+
+def test_transfer_scores_the_trained_model_on_the_stream(tmp_path, logged):
+    overrides = f"{TINY} recency_bias=true stream=sine limit=300"
+    table, report = sweep(str(CONFIGS / "transfer.yaml"), overrides, tmp_path)
+    check_section("Transfer", report, logged)
+    [checkpoint] = tmp_path.glob("models/*/model.safetensors")
+    stream, scorecard = load_stream("sine", limit=300), Scorecard()
+    scorecard.update(stream.y, Replay(checkpoint).feed(stream.x, stream.y))
+    assert table.set_index("metric").value["transfer/accuracy"] == scorecard.summary()["accuracy"]
+
+
+def test_serving_benchmarks_the_trained_model(tmp_path, logged):
+    table, report = sweep("serving", f"{TINY} stream=sine limit=50 budgets=8 scored=20", tmp_path)
+    check_section("Serving", report, logged)
+    assert list(table[table.metric == "bench/peak_mb"].path) == ["cached", "reencode"]
+
+
+def test_budgets_logs_an_offline_run(tmp_path, tiny_checkpoint):
+    import wandb
+
+    wandb.teardown()  # it reads the environment once
+    overrides = f"checkpoint={tiny_checkpoint('nanotabpfn')} budgets=8 start=8 rows=5"
+    table, _ = sweep("budgets", overrides, tmp_path)
+    wandb.teardown()
+    assert set(table.path) == {"cached", "reencode"}
+    [run] = tmp_path.glob("wandb/offline-run-*")
+    assert list(run.rglob("table*.json")) and list(run.rglob("plot*.png"))
+
+
+def test_the_benchmark_logs_unasked_only_inside_a_sweep(tmp_path, tiny_checkpoint, logged):
+    line = (
+        f"--checkpoint={tiny_checkpoint('nanotabpfn')} --budgets=8 --rows=2 --laps=0 --plot={tmp_path}/p.png"
+    )
+    serve_bench_command.main(line.split())
+    assert not logged
+    os.environ["WANDB_SWEEP_ID"] = "abc"
+    serve_bench_command.main(line.split())
+    assert {"bench/table", "bench/plot"} <= logged
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("mask", "", "did you mean 'masks'"),
+        ("masks", "steps", "expected key=value"),
+        ("masks", "stpes=2", "did you mean 'steps'"),
+        ("masks", "mask=[causal,slidng]", "did you mean 'sliding'"),
+        ("transfer", "stream=noaa", "data=FOLDER"),
+        ("transfer", "stream=sine mask=bidirectional", "serves from the cache"),
+        ("serving", "stream=sine limit=500", "needs 1,100 rows"),
+    ],
+)
+def test_a_mistake_stops_the_sweep_before_any_training(name, overrides, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        sweep(name, overrides, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_dashboard_holds_every_panels_keys():
+    pytest.importorskip("wandb_workspaces")
+    from tfmcache.evaluation.sweeps.dashboard import build_workspace
+
+    view = build_workspace("team", "tfmcache")._to_model().model_dump_json()  # what `save` sends
+    assert all(key in view for panels in SECTIONS.values() for panel in panels for key in panel.keys)
