@@ -1,7 +1,7 @@
 # The time of a call that answers q rows and then learns them, fitted as t(q) = A + q * gamma.
 learners: [tfmcache_rows, reencode]
 streams: [noaa]
-limit: 1600
+limit: 1300
 timing_warmup: 1000  # the memory is full
 queries: [1, 10, 100]
 redo: ${learners}  # times are only comparable within one run

@@ -1,7 +1,7 @@
 # Refitting a re-encoding learner only every K rows.
 learners: [reencode]
-streams: [noaa, agr_a]
-limit: 3000
+streams: [noaa]
+limit: 2000
 vary: {refresh: [1, 10, 100, 1000]}
 reports:
   refresh: {kind: summary, metrics: [accuracy, ms_per_row]}
