@@ -1,11 +1,15 @@
 """Causal tabular foundation models for data streams, served from a ring-buffer cache."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfmcache.classifier import StreamClassifier
     from tfmcache.serving.pool import StreamPool
+
+# ONNX Runtime uploads telemetry unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["StreamClassifier", "StreamPool"]
 _MODULES = {"StreamClassifier": "tfmcache.classifier", "StreamPool": "tfmcache.serving.pool"}

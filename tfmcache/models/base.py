@@ -11,6 +11,7 @@ from tfmcache.models.memory import Memory
 from tfmcache.models.state import Field, Layout, State
 
 UNSEEN_LOGIT = -1e4  # for classes that no readable row has
+LONGEST_GAP = 1000  # rows between a query and the newest label, in training
 
 
 class Model(nn.Module):

@@ -26,10 +26,13 @@ class Replay:
         self.columns = self.classes = 0
         self.shape = self.setup.shape(0, 0)
         self.state = empty_state(self.setup.layout(self.shape), 1, self.setup.device)
+        # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages
+        # for every chunk, which took over a third of a replay's time.
+        np.empty(30 << 20, np.uint8)
         self.rows = 0
         self.newest_learned = -1  # a row number
         # Labelled rows that wait for their turn: their numbers, features and labels.
-        self.waiting = np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64)
+        self.waiting: tuple[np.ndarray, ...] = np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64)
 
     def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Probabilities (rows, classes so far), all zero until a label is known. y is -1 for no label."""
@@ -70,9 +73,8 @@ class Replay:
 
         model, logits = self.setup.model, []
         if ready:
-            in_step = (
-                self.delay == 0 and ready == len(y) and not gaps.any()
-            )  # each query is the row learned next
+            # In step, each query is the row learned next.
+            in_step = self.delay == 0 and ready == len(y) and not gaps.any()
             cells, queries = scaling.scale_and_learn(
                 self._tensor(learned_x), self.state, None if in_step else asked
             )

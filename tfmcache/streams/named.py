@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import pandas as pd
 
 from tfmcache.errors import InputError
 from tfmcache.streams.files import load_arrays
+from tfmcache.streams.validation import SUITE
 
 Arrays = tuple[np.ndarray, np.ndarray]
 SUFFIXES = (".csv.gz", ".csv", ".arff")
@@ -118,6 +119,11 @@ def _sine(limit: int | None) -> Arrays:
     return x[:limit], y[:limit]
 
 
+def _validation(name: str, limit: int | None) -> Arrays:
+    x, y = SUITE[name]()
+    return x[:limit], y[:limit]
+
+
 SOURCES = {
     # The paper's nine streams.
     "electricity": Source(_electricity, nominal=(1,)),
@@ -137,6 +143,7 @@ SOURCES = {
     "digits_shuffled": Source(origin="scikit-learn's load_digits (shuffled)"),
     "gas_shuffled": Source(origin="UCI's Gas Sensor Array Drift (3,000 shuffled rows)"),
     "sine": Source(_sine, drifts=(1000, 2000, 3000)),
+    **{name: Source(partial(_validation, name)) for name in SUITE},
 }
 
 

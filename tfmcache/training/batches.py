@@ -11,13 +11,12 @@ from torch.nn.functional import cross_entropy, one_hot
 
 import priors
 from tfmcache.models import passes, scaling
-from tfmcache.models.base import UNSEEN_LOGIT, Model
+from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.schedule import Queries, next_refresh
 from tfmcache.models.state import empty_state
 from tfmcache.training.config import TrainConfig
 
 SPLIT_QUERIES = 32  # rows that a context is asked about, in validation by split
-MAX_DELAY = 1000
 
 
 class Batch(NamedTuple):
@@ -40,7 +39,7 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
     is_late = not drifts and model.cacheable and random.random() < prior.delay_share
 
     history = longest = config.history or 0
-    gap = round(min(MAX_DELAY, longest + config.rows) ** random.random()) if is_late else 0
+    gap = round(min(LONGEST_GAP, longest + config.rows) ** random.random()) if is_late else 0
     if not drifts and random.random() < 0.3:  # a young stream
         history = int((longest + 1) * random.random() ** 1.5)
     if history:  # a stream is always refreshed at a row count on the schedule

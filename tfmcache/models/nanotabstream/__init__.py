@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tfmcache.models.base import UNSEEN_LOGIT, Model
+from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig
 from tfmcache.models.memory import Entry, Memory
 from tfmcache.models.nanotabstream import records, summary, votes
@@ -56,12 +56,15 @@ class NanoTabStream(Model):
             rings = {
                 name: memory.read(name, entry) for name, entry in self._entries(rows, fits, memory).items()
             }
-            lateness = torch.cat([gap.clamp_max(1), (gap + 1).log() / 3], -1).expand(-1, cells.shape[1], -1)
+            lateness = torch.cat([gap.clamp_max(1), (gap.clamp_max(LONGEST_GAP) + 1).log() / 3], -1)
+            lateness = lateness.expand(-1, cells.shape[1], -1)
             kernels = records.age_kernels(memory.ages("records"))
-            # Regressions that turn out overconfident are the first sign of a drift since the last refresh.
-            surprise = records.read_record(
-                "surprises", lambda labels: (fits * (fits - labels[:, :, None])).sum(-1) * 6, kernels, memory
-            )
+
+            def overconfidence(labels: Tensor) -> Tensor:
+                """The first sign of a drift since the last refresh."""
+                return (fits * (fits - labels[:, :, None])).sum(-1) * 6
+
+            surprise = records.read_record("surprises", overconfidence, kernels, cells.shape[1], memory)
             situation = torch.cat([surprise.flatten(2), lateness], -1)
             row, long, recent = self.heads(rows, fits, situation, rings, memory)
 

@@ -21,13 +21,12 @@ class Binned(NamedTuple):
     group: Tensor  # (streams, rows): the folded class
     groups: int
 
-    def count(self, keys: Tensor, size: int, weights: Tensor) -> Tensor:
+    def tabulate(self, keys: Tensor, size: int, weights: Tensor) -> Tensor:
         """Weighted counts (streams, tables, size, columns, BINS, groups) by keys (streams, rows, tables)."""
         streams, _, columns = self.bin.shape
         tables, stride = keys.shape[-1], columns * BINS * self.groups
-        cell = (torch.arange(columns, device=keys.device) * BINS + self.bin) * self.groups + self.group[
-            ..., None
-        ]
+        column_bin = torch.arange(columns, device=keys.device) * BINS + self.bin
+        cell = column_bin * self.groups + self.group[..., None]
         index = (keys.mT * stride)[..., None] + cell[:, None]
         weight = (self.present * weights[..., None]).flatten(1)[:, None].expand(-1, tables, -1)
         counts = weights.new_zeros(streams, tables, size * stride).scatter_add_(2, index.flatten(2), weight)
@@ -47,10 +46,8 @@ def _excess(table: Tensor) -> tuple[Tensor, Tensor]:
     rows = per_bin.sum(-2, keepdim=True)
     expected = per_bin * per_class / (rows + 1e-6)
     chi_squared = ((table - expected).square() / (expected + 0.5)).sum((-1, -2))
-    freedom = (per_bin.clamp_max(1).sum((-1, -2)) - 1).relu() * (
-        per_class.clamp_max(1).sum((-1, -2)) - 1
-    ).relu()
-    return chi_squared - 0.85 * freedom, rows[..., 0, 0]
+    free_bins, free_classes = ((part.clamp_max(1).sum((-1, -2)) - 1).relu() for part in (per_bin, per_class))
+    return chi_squared - 0.85 * (free_bins * free_classes), rows[..., 0, 0]
 
 
 def _gain(excess: Tensor, rows: Tensor) -> Tensor:
@@ -111,9 +108,8 @@ def column_evidence(binned: Binned, by_segment: Tensor, segment_weights: Tensor,
 
     conditions = gains[..., 0].sort(descending=True, stable=True).indices[:, :CONDITIONS]
     keys = binned.bin.gather(2, conditions[:, None].expand(-1, weights.shape[1], -1))
-    pair_excess, pair_rows = _excess(
-        binned.count(keys, BINS, weights)
-    )  # (streams, conditions, BINS, columns)
+    pairs = binned.tabulate(keys, BINS, weights)
+    pair_excess, pair_rows = _excess(pairs)  # (streams, conditions, BINS, columns)
     is_condition = torch.nn.functional.one_hot(conditions, present.shape[1]) * present[:, None]
     valid = (is_condition.sum(-1, keepdim=True) - is_condition) * present[:, None]  # two different columns
     marginal = (excess / (rows + 20))[..., 0].relu()[:, None]

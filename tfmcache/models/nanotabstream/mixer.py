@@ -34,7 +34,7 @@ class Mixer(nn.Module):
             both = torch.stack([(hit + 0.03).log(), 2 * hit - certainty], 2)
             return (both - 0.9 * both.mean(-1, keepdim=True)).flatten(2)
 
-        records = read_record("records", scores, kernels, memory)
+        records = read_record("records", scores, kernels, row.shape[1], memory)
         hidden = self.embed(torch.cat([records.flatten(2) * 3, certainty * 2 - 1, extras, row], -1))
         preference, power, trust, shift = self.gates(hidden).split(
             [*[self.experts] * 2, len(HORIZONS), 32], -1

@@ -21,11 +21,11 @@ def age_kernels(ages: Tensor) -> Tensor:
     )
 
 
-def read_record(name: str, scores: Entry, kernels: Tensor, memory: Memory) -> Tensor:
+def read_record(name: str, scores: Entry, kernels: Tensor, rows: int, memory: Memory) -> Tensor:
     """(streams, rows, horizons, 1 + scores): how full the record is, then the averages, shrunk to zero."""
 
     def counted(labels: Tensor) -> Tensor:
         return torch.cat([torch.ones_like(labels[..., :1]), scores(labels).detach()], -1)
 
     sums = (kernels @ memory.read(name, counted)).unflatten(1, (-1, len(HORIZONS)))
-    return sums / (sums[..., :1] + 8)
+    return (sums / (sums[..., :1] + 8)).expand(-1, rows, -1, -1)  # queries may share one past

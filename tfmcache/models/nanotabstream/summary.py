@@ -78,7 +78,7 @@ class Summary(nn.Module):
         membership = one_hot(segment, SEGMENTS) * filled[..., None]  # (streams, slots, SEGMENTS)
         sizes = membership.sum(1)
         binned = evidence.bin_rows(history.bins, history.labels)
-        by_segment = binned.count(segment[..., None], SEGMENTS, filled)[:, 0]
+        by_segment = binned.tabulate(segment[..., None], SEGMENTS, filled)[:, 0]
         repeats = (history.labels * history.last_label).sum(-1, keepdim=True)
         trait_sums = membership.mT @ torch.cat([history.traits, repeats * 2 - 1], -1)
 

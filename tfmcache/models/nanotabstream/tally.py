@@ -35,7 +35,9 @@ def attend(
 
     flat = queries.flatten(1, 2)
     if rows < TILE_ROWS or not queries.is_cpu or not torch.backends.mkldnn.is_available():
-        return read((flat @ keys.transpose(1, 2)).unflatten(1, (rows, heads)), values, *terms)
+        # For one row, keys go first: a CPU then reads them once, where they lie, instead of repacking them.
+        products = (keys @ flat.transpose(1, 2)).transpose(1, 2) if rows == 1 else flat @ keys.transpose(1, 2)
+        return read(products.unflatten(1, (rows, heads)), values, *terms)
     # The same on a CPU, a tile at a time to stay in its cache. oneDNN measured twice as fast as MKL here.
     tallies = []
     per_stream = (term.expand(streams, -1, -1, -1) for term in terms)
