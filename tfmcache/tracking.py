@@ -15,6 +15,6 @@ def start_run(project: str | None, folder: Path, config: dict[str, Any]) -> Any:
 
     settings = wandb.setup().settings
     logged_in = settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url)
-    mode = "offline" if settings.mode == "online" and not logged_in else settings.mode
+    mode: Any = "offline" if settings.mode == "online" and not logged_in else settings.mode
     project = os.environ.get("WANDB_PROJECT", project)
     return wandb.init(project=project, dir=folder, config=config, mode=mode, reinit="create_new")

@@ -1,12 +1,14 @@
 """Attention whose heads share one set of keys, and whose values are as narrow as a label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 TILE_ROWS = 32
+# On AMD's CPUs, oneDNN measured twice as fast as MKL with AVX-512, and slower without.
+PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def tally(weights: Tensor, values: Tensor) -> Tensor:
@@ -34,17 +36,21 @@ def attend(
         return tally(weights.flatten(-3, -2), values).unflatten(-3, weights.shape[-3:-1])
 
     flat = queries.flatten(1, 2)
-    if rows < TILE_ROWS or not queries.is_cpu or not torch.backends.mkldnn.is_available():
-        # For one row, keys go first: a CPU then reads them once, where they lie, instead of repacking them.
+    if rows < TILE_ROWS or not queries.is_cpu:
+        # For one row, keys go first: a CPU then reads them where they lie instead of repacking them.
         products = (keys @ flat.transpose(1, 2)).transpose(1, 2) if rows == 1 else flat @ keys.transpose(1, 2)
         return read(products.unflatten(1, (rows, heads)), values, *terms)
-    # The same on a CPU, a tile at a time to stay in its cache. oneDNN measured twice as fast as MKL here.
+    # The same on a CPU, a tile at a time to stay in its cache.
     tallies = []
-    per_stream = (term.expand(streams, -1, -1, -1) for term in terms)
+    per_stream = (term.expand(streams, rows, -1, -1) for term in terms)
     for own_queries, own_keys, own_values, *own_terms in zip(flat, keys, values, *per_stream, strict=True):
-        products = linear(own_queries.to_mkldnn(), own_keys).to_dense().unflatten(0, (rows, heads))
-        for tile, *tile_terms in zip(
-            *(part.split(TILE_ROWS) for part in (products, *own_terms)), strict=True
-        ):
-            tallies.append(read(tile, own_values, *tile_terms))
+        tiles = _products(own_queries, own_keys, TILE_ROWS * heads)
+        for tile, *tile_terms in zip(tiles, *(term.split(TILE_ROWS) for term in own_terms), strict=True):
+            tallies.append(read(tile.unflatten(0, (-1, heads)), own_values, *tile_terms))
     return torch.cat(tallies).unflatten(0, (streams, rows))
+
+
+def _products(queries: Tensor, keys: Tensor, tile: int) -> Iterable[Tensor]:
+    if PREFER_ONEDNN:
+        return linear(queries.to_mkldnn(), keys).to_dense().split(tile)
+    return (linear(part, keys) for part in queries.split(tile))
