@@ -47,7 +47,7 @@ def _add_evaluate(commands: Any) -> None:
     add(
         "--delay", metavar="D", type=int, default=0, help="rows predicted before a label arrives (default: 0)"
     )
-    add("--device", help="cpu, cuda, cuda:1, ...")
+    add("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
     add("--predictions", metavar="OUT.csv", help="write every row's prediction")
     add("--plot", metavar="OUT.png", help="draw accuracy along the stream")
     add("--json", action="store_true", help="print the scores as JSON")
@@ -103,7 +103,7 @@ def _add_serve(commands: Any) -> None:
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--checkpoint", metavar="NAME_OR_PATH", help="the model (default: the shipped one)")
     add("--budget", metavar="B", type=int, help="rows in each cache (default: the model's window)")
-    add("--device", help="cpu, cuda, cuda:1, ...")
+    add("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
     add("--ray", metavar="ADDRESS", help="run the shards as actors on this Ray cluster")
     for name, meaning in {
         "shards": "parts that the streams are split into, fixed for a folder",

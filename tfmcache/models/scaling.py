@@ -79,5 +79,5 @@ def scale_and_learn(x: Tensor, state: State, queries: Queries | None = None) -> 
             query_cells.append(scale(queries.within(block).rows, state))
         state["raw"] = append_rows(state["raw"], x[:, block], first + block.start)
         if is_due:
-            state |= refresh(state | {"written": torch.tensor([first + block.stop])})
+            state |= refresh(state | {"written": state["written"] + block.stop})
     return torch.cat(cells, 1), queries and queries._replace(rows=torch.cat(query_cells, 1))

@@ -58,6 +58,6 @@ def main(configs: Path, arguments: Sequence[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         if error.name not in REQUIREMENTS:
             raise
-        sys.exit(f"error: this study needs {error.name}: pip install '{REQUIREMENTS[error.name]}'")
+        sys.exit(f"error: this study needs {error.name}: install {REQUIREMENTS[error.name]}")
     except KeyboardInterrupt:
         sys.exit("interrupted; the same command resumes after the last finished cell")

@@ -40,6 +40,6 @@ def main(configs: Path, arguments: Sequence[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         if error.name != "capymoa":
             raise
-        sys.exit("error: name a folder of streams with data=FOLDER, or pip install 'tfmcache[capymoa]'")
+        sys.exit("error: name a folder of streams with data=FOLDER, or install the extra tfmcache[capymoa]")
     except KeyboardInterrupt:
         sys.exit("interrupted; the same command resumes")

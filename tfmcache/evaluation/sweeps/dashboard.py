@@ -43,7 +43,7 @@ def main() -> None:
     try:
         workspace = build_workspace(options.entity, options.project)
     except ModuleNotFoundError as error:
-        sys.exit(f"error: the dashboard needs {error.name}: pip install 'tfmcache[dashboard]'")
+        sys.exit(f"error: the dashboard needs {error.name}: install the extra tfmcache[dashboard]")
     workspace.save()
 
 
