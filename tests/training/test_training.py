@@ -55,7 +55,7 @@ def test_every_family_trains_under_every_mask(tmp_path, family, mask):
 
 @pytest.mark.parametrize("optimizer", ["schedulefree", "adamw", "muon"])
 def test_training_lowers_the_validation_loss(tmp_path, optimizer):
-    options = ["model=nanotabpfn", f"optimizer={optimizer}", "lr=3e-3", "validation_streams=8"]
+    options = ["model=nanotabpfn", f"optimizer={optimizer}", "lr=3e-3", "batch=16", "validation_streams=32"]
     short, long = (
         train([*TINY, *options, f"steps={steps}", f"out={tmp_path / str(steps)}"]) for steps in (1, 40)
     )
