@@ -75,9 +75,8 @@ def features_cause_label(plan: Plan, columns: int, rule: str) -> tuple[Tensor, T
     slot, classes = torch.arange(outputs), plan.classes
     imbalance = randn(streams, 1, outputs) * rand(streams, 1, 1) * 0.6
     best = (score + imbalance - 1e4 * (slot >= classes[..., None])).argmax(-1)
-    cuts = score[..., 0].gather(1, torch.randint(rows, (streams, outputs))) * 0.7 + 1e4 * (
-        slot >= classes - 1
-    )
+    cuts = score[..., 0].gather(1, torch.randint(rows, (streams, outputs))) * 0.7
+    cuts = cuts + 1e4 * (slot >= classes - 1)
     ordinal = (score[..., :1] > cuts[:, None]).sum(-1)
     return x, torch.where(coin(0.25, streams, 1), ordinal, best), nominal
 

@@ -14,12 +14,8 @@ class DatapointAttention(nn.Module):
 
     def __init__(self, name: str, width: int, heads: int, recency_bias: bool) -> None:
         super().__init__()
-        self.keys, self.values, self.heads, self.head_width = (
-            f"{name}_keys",
-            f"{name}_values",
-            heads,
-            width // heads,
-        )
+        self.keys, self.values = f"{name}_keys", f"{name}_values"
+        self.heads, self.head_width = heads, width // heads
         self.project = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
         self.log_slopes = nn.Parameter(torch.linspace(-8, -3, heads)[:, None, None]) if recency_bias else None
@@ -42,10 +38,8 @@ class DatapointAttention(nn.Module):
         queries, own_keys, own_values = rearrange(
             self.project(tokens), "s r t (three h d) -> three s t h r d", three=3, h=self.heads
         ).unbind(0)
-        keys, values = (
-            memory.read(self.keys, lambda _: own_keys),
-            memory.read(self.values, lambda _: own_values),
-        )
+        keys = memory.read(self.keys, lambda _: own_keys)
+        values = memory.read(self.values, lambda _: own_values)
         queries = self.scale_queries(queries, memory)
         bias = memory.bias(self.keys)[:, None]
         if self.log_slopes is not None:

@@ -42,9 +42,7 @@ class NanoTabPFN(TwoPassModel):
     def classify(self, z: Tensor, labels: Tensor | None, memory: Memory) -> Tensor:
         label = self.unknown_label.expand(*z.shape[:2], -1) if labels is None else labels @ self.embed_label
         # The label comes first, so that it keeps its track when columns are added.
-        tokens = torch.cat(
-            [label[:, :, None], self.embed_cell(z[..., None])], 2
-        )  # (streams, rows, tracks, width)
-        for layer in self.layers:
+        tokens = torch.cat([label[:, :, None], self.embed_cell(z[..., None])], 2)
+        for layer in self.layers:  # (streams, rows, tracks, width)
             tokens = layer(tokens, memory)
         return self.head(tokens[:, :, 0])

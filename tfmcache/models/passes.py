@@ -18,9 +18,8 @@ def advance(
     """Test-then-train on scaled rows: logits for each row from those before it, or else for the queries."""
     no_gap = torch.zeros(len(cells), 1, 1, device=cells.device)
     rows, logits = cells.shape[1], [labels[:, :0]]
-    for block, is_due in (
-        blocks(int(state["written"][0]), rows) if model.refreshes else [(slice(0, rows), False)]
-    ):
+    parts = blocks(int(state["written"][0]), rows) if model.refreshes else [(slice(0, rows), False)]
+    for block, is_due in parts:
         memory = ChunkMemory(state, labels[:, block], model.config.mask)
         answer = model(cells[:, block], labels[:, block], no_gap, memory)
         if queries is None:

@@ -30,11 +30,9 @@ class OnnxRuntime(EagerRuntime):
             while start < len(slots):
                 tile = slice(start, start := start + (TILE if len(slots) - start >= TILE else 1))
                 results.append(self._run_tile(function, slots[tile], x[tile], extra[tile]))
-        return (
-            results[0]
-            if len(results) == 1
-            else [np.concatenate(parts) for parts in zip(*results, strict=True)]
-        )
+        if len(results) == 1:
+            return results[0]
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
     def _run_tile(self, function: StepFunction, slots: list[int], x: np.ndarray, extra: np.ndarray) -> list:
         if (function, len(slots)) not in self.sessions:

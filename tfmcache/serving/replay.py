@@ -43,10 +43,10 @@ class Replay:
         with flush_denormals(), torch.inference_mode():
             while start < len(y):
                 # Ending where a refresh is due keeps every pass at its full size.
-                piece = slice(
-                    start, start := start + REFRESH_PERIOD - int(self.state["written"]) % REFRESH_PERIOD
-                )
+                size = REFRESH_PERIOD - int(self.state["written"]) % REFRESH_PERIOD
+                piece = slice(start, start + size)
                 probabilities[piece] = self._pass(pad_columns(x[piece], self.shape.columns), y[piece])
+                start += size
         return probabilities
 
     def _grow(self, columns: int, classes: int) -> None:

@@ -42,10 +42,8 @@ class EagerRuntime:
 
     def _write(self, slots: Tensor, x: Tensor, entries: Tensor) -> tuple[Tensor, ...]:
         written = self.state["written"][slots]
-        for name, values in {
-            "raw": x,
-            **{name: entries[:, part] for name, part in self.rings.items()},
-        }.items():
+        parts = {"raw": x} | {name: entries[:, part] for name, part in self.rings.items()}
+        for name, values in parts.items():
             ring = self.state[name].movedim(-2, 1)  # (streams, rows, *lead, width)
             ring[slots, written % ring.shape[1]] = values.unflatten(1, ring.shape[2:])
         self.state["written"][slots] = written + 1

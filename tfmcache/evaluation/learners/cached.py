@@ -60,13 +60,8 @@ class FineTuned(Replayer):
         prefix: int = 5000,
         steps: int = 100,
     ) -> None:
-        self.task, self.checkpoint, self.budget, self.prefix, self.steps = (
-            task,
-            checkpoint,
-            budget,
-            prefix,
-            steps,
-        )
+        self.task, self.checkpoint, self.budget = task, checkpoint, budget
+        self.prefix, self.steps = prefix, steps
         self.x, self.y = np.zeros((0, task.columns)), np.zeros(0, dtype=np.int64)
         self.tuned: Replayed | None = None
 

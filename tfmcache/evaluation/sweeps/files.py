@@ -60,9 +60,8 @@ def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
     if "${program}" not in command:
         raise InputError(f"the command in {path} has no ${{program}}")
     arguments = command[command.index("${program}") + 1 :]
-    if {
-        argument for argument in arguments if "${" in argument
-    } - MACROS.keys() or not MACROS.keys() & arguments:
+    macros = {argument for argument in arguments if "${" in argument}
+    if not macros or macros - MACROS.keys():
         raise InputError(f"the command in {path} must pass its parameters by {' or '.join(MACROS)} alone")
     for override in overrides:
         key, equals, text = override.partition("=")
