@@ -22,7 +22,7 @@ from tfmcache.hardware import describe_hardware
 from tfmcache.server.settings import Settings
 from tfmcache.server.shard import Shard
 from tfmcache.server.store import Record
-from tfmcache.serving.onnx_runtime import TILE
+from tfmcache.serving.onnx_runtime import EAGER_ROWS, TILE
 from tfmcache.serving.pool import StreamPool
 
 COLUMNS = [f"x{index}" for index in range(10)]
@@ -66,9 +66,8 @@ class Client:
     async def batch(self, operations: list[Figures]) -> list[Figures]:
         results = []
         for start in range(0, len(operations), 1000):
-            results += (await self.call("/batch", {"operations": operations[start : start + 1000]}))[
-                "results"
-            ]
+            answer = await self.call("/batch", {"operations": operations[start : start + 1000]})
+            results += answer["results"]
         return results
 
 
@@ -95,7 +94,7 @@ def warm_pool(budget: int | None) -> StreamPool:
     names = range(TILE + 1)
     for name in names:
         pool.open(name)
-    for x, y in draw(0, 3):
+    for x, y in draw(0, EAGER_ROWS + 1):
         pool.learn(names, [x] * len(names), [y] * len(names))
     for name in names:
         pool.close(name)
