@@ -2,7 +2,7 @@
 model: nanotabstream
 mask: sliding
 window: 2048
-steps: 1000
+steps: 6000
 batch: 4
 lr: 5.0e-3
 warmup_steps: 30

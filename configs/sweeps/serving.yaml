@@ -8,8 +8,8 @@ parameters:
   config: {value: configs/compact/nanotabpfn.yaml}
   window: {value: 256}
   rows: {value: 576}
-  batch: {value: 2}
-  steps: {value: 200}
+  batch: {value: 4}
+  steps: {value: 250}
   validation_streams: {value: 48}
   seed: {values: [0, 1]}
   stream: {values: [electricity, noaa, sea_g]}

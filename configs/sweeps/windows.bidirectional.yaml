@@ -8,7 +8,7 @@ parameters:
   config: {value: configs/compact/nanotabpfn.yaml}
   mask: {value: bidirectional}
   rows: {value: 576}  # longer than the widest window
-  batch: {value: 2}
-  steps: {value: 200}
+  batch: {value: 4}
+  steps: {value: 250}
   validation_streams: {value: 48}
   seed: {values: [0, 1]}

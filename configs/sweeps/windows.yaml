@@ -9,7 +9,7 @@ parameters:
   mask: {value: sliding}
   window: {values: [32, 64, 128, 256, 512]}
   rows: {value: 576}  # longer than the widest window
-  batch: {value: 2}
-  steps: {value: 200}
+  batch: {value: 4}
+  steps: {value: 250}
   validation_streams: {value: 48}
   seed: {values: [0, 1]}
