@@ -34,9 +34,9 @@ def test_json_holds_the_scores(loaded, capsys):
     assert main(["evaluate", "in.csv", "--json", "--delay", "1", "--budget", "64", "--device", "cpu"]) == 0
     scores = json.loads(capsys.readouterr().out)
     assert loaded == [(None, 64, 1, "cpu")]
-    assert (scores["rows"], scores["scored"], scores["unlabelled"]) == (300, 199, 1)
+    assert (scores["rows"], scores["scored"], scores["unlabelled"]) == (300, 198, 1)
     assert scores["accuracy"] == scores["balanced_accuracy"] == scores["kappa"] == scores["kappa_t"] == 1
-    assert scores["no_change"] == 198 / 199  # Two rows back has the same label, except across the gap.
+    assert scores["no_change"] == 197 / 198  # Two rows back has the same label, except across the gap.
     assert scores["classes"] == ["low", "=high"] and scores["ms_per_row"] > 0
 
 

@@ -34,18 +34,25 @@ def test_scores_equal_scikit_learn(chunks):
     assert scores["kappa_t"] == pytest.approx(1 - (1 - scores["accuracy"]) / (1 - scores["no_change"]))
 
 
-@pytest.mark.parametrize("delay", [0, 1, 30, 10**12])
+@pytest.mark.parametrize("delay", [0, 1, 30])
 @pytest.mark.parametrize("chunks", [1, 40])
 def test_baselines_see_only_labels_that_have_arrived(delay, chunks):
     y = np.repeat(np.random.default_rng(1).integers(-1, 3, size=100), 3)
     hits = []
-    for row in np.flatnonzero(y >= 0):
-        known = [label for label in y[: max(0, row - delay)] if label >= 0] or [-1]
+    for row in delay + np.flatnonzero(y[delay:] >= 0):
+        known = [label for label in y[: row - delay] if label >= 0] or [-1]
         counts = Counter(known)
         hits.append([known[-1] == y[row], max(sorted(counts), key=counts.get) == y[row]])
     scores = scored(y, np.zeros((300, 0)), chunks, warmup=0, delay=delay).summary()
     assert scores["scored"] == len(hits)
     assert [scores["no_change"], scores["majority"]] == pytest.approx(np.mean(hits, axis=0))
+
+
+@pytest.mark.parametrize(("delay", "rows"), [(0, 200), (150, 50), (10**12, 0)])
+def test_the_warm_up_starts_when_labels_do(delay, rows):
+    assert (
+        scored(np.zeros(300, int), np.ones((300, 1)), 3, warmup=100, delay=delay).summary()["scored"] == rows
+    )
 
 
 def test_no_answer_is_wrong_and_classes_may_grow():

@@ -57,7 +57,7 @@ def test_the_loop_and_the_scorecard_agree_on_the_baselines(learner, baseline, de
     trace = prequential(learner(task_of(stream)), stream, delay)
     scores = {row["metric"]: row["value"] for row in measures.scores(measures.Pass(trace, delay=delay))}
     assert scores["accuracy"] == scores[baseline]
-    assert scores["scored"] == 500
+    assert scores["scored"] == 500 - delay
 
 
 def pass_with(hits, **settings):

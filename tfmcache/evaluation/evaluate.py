@@ -64,7 +64,7 @@ def evaluate(
 
     scores = scorecard.summary()
     if not scores["scored"]:
-        note(f"nothing was scored: no labelled row follows the first {WARMUP_ROWS}, which are the warm-up")
+        note(f"nothing was scored: no labelled row follows the warm-up of {scorecard.first_scored} rows")
     ms_per_row = 1000 * seconds / scores["rows"]
     return scores | {
         "ms_per_row": ms_per_row,

@@ -39,12 +39,13 @@ class Baselines:
 
 
 class Scorecard:
-    """Scores every labelled row after the first `warmup` rows; chunk sizes do not matter."""
+    """Scores every labelled row once `warmup` labels are due; chunk sizes do not matter."""
 
     def __init__(self, warmup: int = 100, delay: int = 0) -> None:
         if warmup < 0 or delay < 0:
             raise InputError(f"the warm-up and the delay must be 0 or more, not {warmup} and {delay}")
-        self.warmup, self.rows = warmup, 0
+        self.first_scored = warmup + delay  # no learner can answer before its first label arrives
+        self.rows = 0
         self._baselines = Baselines(delay)
         self._by_class = np.zeros((3, 0))  # true, predicted, both
         self._loss = 0.0
@@ -62,7 +63,7 @@ class Scorecard:
         position = np.arange(self.rows, self.rows + len(y))
         self.rows += len(y)
         no_change, majority = self._baselines.predict(y)
-        scored = (y >= 0) & (position >= self.warmup)
+        scored = (y >= 0) & (position >= self.first_scored)
         classes = max(probabilities.shape[1], y.max() + 1, self._by_class.shape[1], 1)
         y, probabilities = y[scored], _widened(probabilities[scored], classes)
 

@@ -58,8 +58,8 @@ def _curve(hits: np.ndarray, edges: Iterable[int], metric: str, axis: str = "row
 
 
 def windows(run: Pass) -> Iterator[Measurement]:
-    hits = run.hits
-    edges = [run.warmup, *range((run.warmup // WINDOW + 1) * WINDOW, len(hits) + 1, WINDOW)]
+    hits, first = run.hits, run.warmup + run.delay
+    edges = [first, *range((first // WINDOW + 1) * WINDOW, len(hits) + 1, WINDOW)]
     return _curve(hits, edges, "window_accuracy")
 
 

@@ -69,7 +69,7 @@ class Trial:
             )
         if self.stream.y.max() >= model.max_classes:
             raise InputError(f"{config.stream} has more than this model's {model.max_classes} classes")
-        if len(self.stream.y) < (needed := max(self.budgets, default=Scorecard().warmup) + config.scored):
+        if len(self.stream.y) < (needed := max(self.budgets, default=Scorecard().first_scored) + config.scored):
             raise InputError(
                 f"this trial needs {needed:,} rows of {config.stream}, got {len(self.stream.y):,}"
             )
