@@ -17,8 +17,6 @@ from tfmcache.evaluation.outputs import PLOT_FORMATS, PredictionWriter, check_ou
 from tfmcache.streams.files import Chunk, StreamFile
 from tfmcache.streams.table import ReadOptions
 
-WARMUP_ROWS = 100
-
 Feed = Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows and labels to test-then-train probabilities
 
 
@@ -37,7 +35,7 @@ def evaluate(
     if plot and Path(plot).suffix.lower() not in PLOT_FORMATS:
         raise InputError(f"the plot's name must end in one of {', '.join(PLOT_FORMATS)}")
     check_outputs([p for p in (predictions, plot) if p], [p for p in (path, checkpoint) if p])
-    scorecard, notes = Scorecard(WARMUP_ROWS, delay), []
+    scorecard, notes = Scorecard(delay=delay), []
 
     def note(message: str) -> None:
         notes.append(message)

@@ -7,6 +7,7 @@ import numpy as np
 from tfmcache.errors import InputError
 
 NO_ANSWER = -1
+WARMUP_ROWS = 100
 _CONFIDENCE_BINS = 15
 _SMALLEST_PROBABILITY = 1e-15  # A class never seen before has probability 0, and must not cost infinity.
 _CURVE_POINTS = 200
@@ -41,7 +42,7 @@ class Baselines:
 class Scorecard:
     """Scores every labelled row once `warmup` labels are due; chunk sizes do not matter."""
 
-    def __init__(self, warmup: int = 100, delay: int = 0) -> None:
+    def __init__(self, warmup: int = WARMUP_ROWS, delay: int = 0) -> None:
         if warmup < 0 or delay < 0:
             raise InputError(f"the warm-up and the delay must be 0 or more, not {warmup} and {delay}")
         self.first_scored = warmup + delay  # no learner can answer before its first label arrives

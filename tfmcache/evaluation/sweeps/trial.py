@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.grid import cell_path
-from tfmcache.evaluation.metrics import Scorecard
+from tfmcache.evaluation.metrics import WARMUP_ROWS, Scorecard
 from tfmcache.evaluation.serve_bench import Bench, parse_budgets
 from tfmcache.evaluation.serve_bench_output import log_report
 from tfmcache.models import build_model
@@ -69,7 +69,7 @@ class Trial:
             )
         if self.stream.y.max() >= model.max_classes:
             raise InputError(f"{config.stream} has more than this model's {model.max_classes} classes")
-        if len(self.stream.y) < (needed := max(self.budgets, default=Scorecard().first_scored) + config.scored):
+        if len(self.stream.y) < (needed := max(self.budgets, default=WARMUP_ROWS) + config.scored):
             raise InputError(
                 f"this trial needs {needed:,} rows of {config.stream}, got {len(self.stream.y):,}"
             )
