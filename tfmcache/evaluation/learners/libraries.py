@@ -63,8 +63,8 @@ class RiverForest(Dicts):
     def __init__(self, task: Task, **options: Any) -> None:
         from river.forest import ARFClassifier
 
-        nominal = [f"x{column}" for column in task.nominal]
-        super().__init__(task, ARFClassifier(nominal_attributes=nominal, seed=task.seed, **options))
+        # Codes stay numbers: declaring a column nominal makes this forest ten times slower.
+        super().__init__(task, ARFClassifier(seed=task.seed, **options))
 
 
 class AutoML(Dicts):
