@@ -74,6 +74,7 @@ def test_cells_are_kept_until_what_they_depend_on_changes(study):
     assert built() == ([5, 6], 3)  # Majority has no budget, and runs once
     assert built("warmup=50") == ([], 3)
     assert built("vary.budget=[6,7]") == ([7], 3)
+    assert built("vary.budget=8") == ([8], 2)
     assert built("limit=201") == built("delay=1") == built(f"redo=['{MINE}']") == ([5, 6], 3)
 
 

@@ -65,9 +65,11 @@ class Study:
 def _listed(settings: DictConfig) -> DictConfig:
     """Let `delay=100` stand for `delay=[100]`."""
     lists = {"only"} | {entry.name for entry in fields(Study) if get_origin(entry.type) is list}
-    for name in lists & set(settings):
-        if isinstance(settings[name], str | int):
-            settings[name] = [settings[name]]
+    if isinstance(varied := settings.get("vary"), DictConfig):
+        lists |= {f"vary.{option!s}" for option in varied}
+    for name in lists:
+        if isinstance(value := OmegaConf.select(settings, name), str | int | float):
+            OmegaConf.update(settings, name, [value], merge=False)
     return settings
 
 
