@@ -27,7 +27,7 @@ class Binned(NamedTuple):
         tables, stride = keys.shape[-1], columns * BINS * self.groups
         column_bin = torch.arange(columns, device=keys.device) * BINS + self.bin
         cell = column_bin * self.groups + self.group[..., None]
-        index = (keys.mT * stride)[..., None] + cell[:, None]
+        index = (keys.mT.contiguous() * stride)[..., None] + cell[:, None]  # so that it flattens with no copy
         weight = (self.present * weights[..., None]).flatten(1)[:, None].expand(-1, tables, -1)
         counts = weights.new_zeros(streams, tables, size * stride).scatter_add_(2, index.flatten(2), weight)
         return counts.view(streams, tables, size, columns, BINS, self.groups)

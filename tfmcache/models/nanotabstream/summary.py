@@ -1,5 +1,6 @@
 """The periodic stage: reads the long ring and decides which rows are stale and which columns matter."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -45,11 +46,15 @@ def layout(columns: int, classes: int, cell_width: int) -> Layout:
     }
 
 
+def _features(rows: History | Rows, last_label: Tensor) -> list[Tensor]:
+    ones = torch.ones_like(rows.level[..., :1])
+    return [ones, rows.linear, rows.level, rows.step, rows.deviation, last_label, rows.bins.flatten(2)]
+
+
 def regress(rows: History | Rows, last_label: Tensor, summary: State) -> Tensor:
     """Each regression's class probabilities, (streams, rows, REGRESSIONS, classes)."""
-    ones = torch.ones_like(rows.level[..., :1])
-    parts = [ones, rows.linear, rows.level, rows.step, rows.deviation, last_label, rows.bins.flatten(2)]
-    logits = (torch.cat(parts, -1) @ summary["coefficients"].flatten(1, 2).transpose(1, 2)).unflatten(
+    features = torch.cat(_features(rows, last_label), -1)
+    logits = (features @ summary["coefficients"].flatten(1, 2).transpose(1, 2)).unflatten(
         -1, (REGRESSIONS, -1)
     )
     known = summary["known"][:, :, None]
@@ -129,32 +134,38 @@ class Summary(nn.Module):
 
     def _fit(self, history: History, found: Evidence, weights: Tensor, penalty: Tensor) -> Tensor:
         """Coefficients over the features of `regress`. Bins and changes are used for the top columns only."""
-        streams, slots, columns = history.level.shape
+        streams, _, columns = history.level.shape
         classes, device = history.labels.shape[-1], weights.device
-        parts = [history.linear, history.level, history.step, history.deviation, history.last_label]
-        features = torch.cat([weights.new_ones(streams, 1, slots), *(part.mT for part in parts)], 1)
-        features = torch.cat([features, history.bins.flatten(2).mT], 1)
-        top, every = found.conditions, torch.arange(columns, device=device).expand(streams, -1)
+        parts = _features(history, history.last_label)
+        starts = [0, *accumulate(part.shape[-1] for part in parts)]
+
+        def first(count: int) -> Tensor:
+            return torch.arange(count, device=device).expand(streams, -1)
+
+        top = found.conditions
         top_penalty = penalty.gather(1, top[..., None].expand(-1, -1, penalty.shape[-1]))
         top_bins = (top[..., None] * BINS + torch.arange(BINS, device=device)).flatten(1)
-        each_class = torch.arange(classes, device=device).expand(streams, -1)
-        # Each term is (the features' numbers, their penalties).
-        linear = [(1 + every, penalty[..., 0])]
+        # Each term is (a part's number, the features taken from it, their penalties).
+        intercept = (0, first(1), weights.new_full((streams, 1), 0.01))
+        linear = [(1, first(columns), penalty[..., 0])]
         additive = [
-            (1 + columns + every, penalty[..., 1]),
-            (1 + 4 * columns + classes + top_bins, top_penalty[..., 2].repeat_interleave(BINS, 1)),
+            (2, first(columns), penalty[..., 1]),
+            (6, top_bins, top_penalty[..., 2].repeat_interleave(BINS, 1)),
         ]
-        temporal = [(1 + part * columns + top, top_penalty[..., 2 + part]) for part in (1, 2, 3)]
-        temporal.append((1 + 4 * columns + each_class, torch.ones_like(each_class).float()))
+        temporal = [(part, top, top_penalty[..., 1 + part]) for part in (2, 3, 4)]
+        temporal.append((5, first(classes), weights.new_ones(streams, classes)))
 
-        labels, fitted = history.labels.mT.contiguous(), []
-        intercept = (top[:, :1] * 0, weights.new_full((streams, 1), 0.01))
+        labels, stream, fitted = (
+            history.labels.mT.contiguous(),
+            torch.arange(streams, device=device)[:, None],
+            [],
+        )
         for model, terms in enumerate((linear, additive, temporal)):
-            used, penalties = (torch.cat(part, 1) for part in zip(intercept, *terms, strict=True))
-            chosen = features[torch.arange(streams, device=device)[:, None], used]
-            found_now = fit_softmax(
-                chosen, labels, weights[:, model, None], penalties[:, None], self.solver_steps
-            )
-            everywhere = weights.new_zeros(streams, classes, features.shape[1])
+            terms = [intercept, *terms]
+            chosen = torch.cat([parts[part].mT[stream, taken] for part, taken, _ in terms], 1)
+            used = torch.cat([starts[part] + taken for part, taken, _ in terms], 1)
+            penalties = torch.cat([term[2] for term in terms], 1)[:, None]
+            found_now = fit_softmax(chosen, labels, weights[:, model, None], penalties, self.solver_steps)
+            everywhere = weights.new_zeros(streams, classes, starts[-1])
             fitted.append(everywhere.scatter(2, used[:, None].expand(-1, classes, -1), found_now))
         return torch.stack(fitted, 1)
