@@ -1,5 +1,5 @@
 # The classical and AutoML learners on six of the paper's streams, beside its figures.
-learners: [arf, srp, hat, leveraging_bagging, sam_knn, evoautoml, asml, oaml, cosine_vote, no_change, majority]
+learners: [tfmcache, arf, srp, hat, leveraging_bagging, sam_knn, evoautoml, asml, oaml, cosine_vote, no_change, majority]
 streams: [electricity, noaa, agr_a, sea_g, rbf_m, tree_r]
 reports:
   peers: {kind: pivot, metric: accuracy}
