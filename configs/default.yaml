@@ -2,7 +2,7 @@
 model: nanotabstream
 mask: sliding
 window: 2048
-steps: 6000
+steps: 5000
 batch: 4
 lr: 5.0e-3
 warmup_steps: 30
