@@ -46,14 +46,22 @@ def layout(columns: int, classes: int, cell_width: int) -> Layout:
     }
 
 
-def _features(rows: History | Rows, last_label: Tensor) -> list[Tensor]:
-    ones = torch.ones_like(rows.level[..., :1])
-    return [ones, rows.linear, rows.level, rows.step, rows.deviation, last_label, rows.bins.flatten(2)]
+def _features(rows: History | Rows, last_label: Tensor) -> dict[str, Tensor]:
+    """The regressions' inputs, in the order of their coefficients."""
+    return {
+        "one": torch.ones_like(rows.level[..., :1]),
+        "linear": rows.linear,
+        "level": rows.level,
+        "step": rows.step,
+        "deviation": rows.deviation,
+        "last_label": last_label,
+        "bins": rows.bins.flatten(2),
+    }
 
 
 def regress(rows: History | Rows, last_label: Tensor, summary: State) -> Tensor:
     """Each regression's class probabilities, (streams, rows, REGRESSIONS, classes)."""
-    features = torch.cat(_features(rows, last_label), -1)
+    features = torch.cat(list(_features(rows, last_label).values()), -1)
     logits = (features @ summary["coefficients"].flatten(1, 2).transpose(1, 2)).unflatten(
         -1, (REGRESSIONS, -1)
     )
@@ -137,7 +145,8 @@ class Summary(nn.Module):
         streams, _, columns = history.level.shape
         classes, device = history.labels.shape[-1], weights.device
         parts = _features(history, history.last_label)
-        starts = [0, *accumulate(part.shape[-1] for part in parts)]
+        *offsets, width = accumulate((part.shape[-1] for part in parts.values()), initial=0)
+        starts = dict(zip(parts, offsets, strict=True))
 
         def first(count: int) -> Tensor:
             return torch.arange(count, device=device).expand(streams, -1)
@@ -145,27 +154,28 @@ class Summary(nn.Module):
         top = found.conditions
         top_penalty = penalty.gather(1, top[..., None].expand(-1, -1, penalty.shape[-1]))
         top_bins = (top[..., None] * BINS + torch.arange(BINS, device=device)).flatten(1)
-        # Each term is (a part's number, the features taken from it, their penalties).
-        intercept = (0, first(1), weights.new_full((streams, 1), 0.01))
-        linear = [(1, first(columns), penalty[..., 0])]
+        # Each term is (a part's name, the features taken from it, their penalties).
+        intercept = ("one", first(1), weights.new_full((streams, 1), 0.01))
+        linear = [("linear", first(columns), penalty[..., 0])]
         additive = [
-            (2, first(columns), penalty[..., 1]),
-            (6, top_bins, top_penalty[..., 2].repeat_interleave(BINS, 1)),
+            ("level", first(columns), penalty[..., 1]),
+            ("bins", top_bins, top_penalty[..., 2].repeat_interleave(BINS, 1)),
         ]
-        temporal = [(part, top, top_penalty[..., 1 + part]) for part in (2, 3, 4)]
-        temporal.append((5, first(classes), weights.new_ones(streams, classes)))
+        temporal = [
+            ("level", top, top_penalty[..., 3]),
+            ("step", top, top_penalty[..., 4]),
+            ("deviation", top, top_penalty[..., 5]),
+            ("last_label", first(classes), weights.new_ones(streams, classes)),
+        ]
 
-        labels, stream, fitted = (
-            history.labels.mT.contiguous(),
-            torch.arange(streams, device=device)[:, None],
-            [],
-        )
+        stream = torch.arange(streams, device=device)[:, None]
+        labels, fitted = history.labels.mT.contiguous(), []
         for model, terms in enumerate((linear, additive, temporal)):
             terms = [intercept, *terms]
             chosen = torch.cat([parts[part].mT[stream, taken] for part, taken, _ in terms], 1)
             used = torch.cat([starts[part] + taken for part, taken, _ in terms], 1)
             penalties = torch.cat([term[2] for term in terms], 1)[:, None]
             found_now = fit_softmax(chosen, labels, weights[:, model, None], penalties, self.solver_steps)
-            everywhere = weights.new_zeros(streams, classes, starts[-1])
+            everywhere = weights.new_zeros(streams, classes, width)
             fitted.append(everywhere.scatter(2, used[:, None].expand(-1, classes, -1), found_now))
         return torch.stack(fitted, 1)
