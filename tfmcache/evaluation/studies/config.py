@@ -9,6 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.metrics import WARMUP_ROWS
 from tfmcache.evaluation.reports import check_reports
 from tfmcache.evaluation.studies.measures import MEASURES
 
@@ -32,7 +33,7 @@ class Study:
     probes: list[int] = field(default_factory=list)  # map the decision boundary after these rows; no scores
 
     measures: list[str] = field(default_factory=lambda: ["scores", "timing"])
-    warmup: int = 100  # rows left out of the scores
+    warmup: int = WARMUP_ROWS  # rows left out of the scores, plus the delay
     timing_warmup: int = 100  # rows left out of the times
     reports: dict[str, dict[str, Any]] | None = None
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from tfmcache.evaluation.grid import Measurement, Result
-from tfmcache.evaluation.metrics import Scorecard, answers
+from tfmcache.evaluation.metrics import WARMUP_ROWS, Scorecard, answers
 
 WINDOW = 1000  # rows per point of the curve over time, and rows that give the accuracy before a drift
 EARLY_EDGES = (0, 10, 20, 50, 100, 200, 500, 1000)
@@ -23,7 +23,7 @@ class Pass:
     drifts: tuple[int, ...] = ()
     delay: int = 0
     queries: int = 1
-    warmup: int = 100
+    warmup: int = WARMUP_ROWS
     timing_warmup: int = 100
 
     @property
@@ -58,7 +58,7 @@ def _curve(hits: np.ndarray, edges: Iterable[int], metric: str, axis: str = "row
 
 
 def windows(run: Pass) -> Iterator[Measurement]:
-    hits, first = run.hits, run.warmup + run.delay
+    hits, first = run.hits, Scorecard(run.warmup, run.delay).first_scored
     edges = [first, *range((first // WINDOW + 1) * WINDOW, len(hits) + 1, WINDOW)]
     return _curve(hits, edges, "window_accuracy")
 
