@@ -1,6 +1,7 @@
 """Pretrain a causal tabular model: `python train.py mask=sliding window=256`. See docs/training.md."""
 
+from tfmcache.cli import run_command
 from tfmcache.training.run import main
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(run_command(main))

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from tfmcache.evaluation.serve_bench import Bench, built_in_stream, parse_budgets
-from tfmcache.evaluation.serve_bench_command import main
-from tfmcache.evaluation.serve_bench_memory import peak_mb
+from tfmcache.errors import InputError
+from tfmcache.evaluation.bench.command import main
+from tfmcache.evaluation.bench.measure import Bench, built_in_stream, parse_budgets
+from tfmcache.evaluation.bench.peak_memory import peak_mb
 from tfmcache.serving.reencode import InContextClassifier
 from tfmcache.serving.replay import Replay
 
@@ -90,7 +91,7 @@ def test_a_file_with_text_labels_and_unlabelled_rows_is_served(checkpoint, tmp_p
     options = f"--budgets 8 --rows 22 --laps 0 --stream {tmp_path}/s.csv --plot {tmp_path}/out.png"
     main([*options.split(), "--checkpoint", str(checkpoint)])
     assert "s.csv: 22 rows scored after the first 8" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="has 30 labelled rows"):
+    with pytest.raises(InputError, match="has 30 labelled rows"):
         main([*options.split(), "--checkpoint", str(checkpoint), "--rows", "23"])
 
 
@@ -111,17 +112,17 @@ def test_a_file_with_text_labels_and_unlabelled_rows_is_served(checkpoint, tmp_p
     ],
 )
 def test_bad_input_gets_one_line(options, message):
-    with pytest.raises(SystemExit, match=message) as stopped:
+    with pytest.raises(InputError, match=message) as stopped:
         main(options.split())
     assert "\n" not in stopped.value.code
 
 
 def test_a_bidirectional_model_is_refused(tiny_checkpoint):
-    with pytest.raises(SystemExit, match="cannot be cached"):
+    with pytest.raises(InputError, match="cannot be cached"):
         main(["--checkpoint", str(tiny_checkpoint("nanotabpfn", "bidirectional"))])
 
 
 def test_it_imports_without_the_optional_libraries():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['wandb', 'river', 'onnxruntime', 'lightning']))"
-    code = f"{blocked}; import tfmcache.evaluation.serve_bench_command"
+    code = f"{blocked}; import tfmcache.evaluation.bench.command"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Task
 from tfmcache.evaluation.learners.memories import Cure, DualFifo, Fifo, Row
 from tfmcache.evaluation.learners.reencoding import Reencoding, Selector
 from tfmcache.evaluation.learners.registry import find_recipe
 from tfmcache.evaluation.learners.simple import CosineVote
 from tfmcache.evaluation.prequential import prequential, task_of
-from tfmcache.streams.named import Stream
 
 BAYES = "sklearn.naive_bayes:GaussianNB"
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="CapyMOA needs Java")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tfmcache.evaluation.datasets import load_stream
 from tfmcache.evaluation.learners.registry import find_recipe
 from tfmcache.evaluation.prequential import prequential, task_of
 from tfmcache.evaluation.studies.config import Study
@@ -13,7 +14,6 @@ from tfmcache.evaluation.studies.run import StreamGrid
 from tfmcache.models import build_model
 from tfmcache.models.checkpoint import save_checkpoint
 from tfmcache.models.config import ModelConfig, NanoTabPFNSize
-from tfmcache.streams.named import load_stream
 
 
 def save_tiny(path, mask="sliding", seed=0):

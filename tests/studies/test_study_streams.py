@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets import load_stream
 from tfmcache.evaluation.metrics import Baselines
-from tfmcache.streams.named import load_stream
 
 FILES = Path(__file__).parents[3] / "shared" / "streams"
 # rows, columns, No-Change and Majority; the last two are quoted from the paper's Table 9

@@ -4,7 +4,7 @@ import pytest
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args, load_sweep_config
 
 from tfmcache.errors import InputError
-from tfmcache.evaluation.serve_bench_command import parse_arguments
+from tfmcache.evaluation.bench.command import parse_arguments
 from tfmcache.evaluation.sweeps.files import load_sweep
 from tfmcache.evaluation.sweeps.programs import PROGRAMS
 from tfmcache.evaluation.sweeps.trial import TrialConfig

@@ -5,13 +5,13 @@ from unittest import mock
 import pandas as pd
 import pytest
 
-from tfmcache.evaluation import serve_bench_command
+from tfmcache.evaluation.bench import command as bench_command
+from tfmcache.evaluation.datasets import load_stream
 from tfmcache.evaluation.metrics import Scorecard
 from tfmcache.evaluation.sweeps import command, trial
 from tfmcache.evaluation.sweeps.panels import SECTIONS
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.serving.replay import Replay
-from tfmcache.streams.named import load_stream
 from tfmcache.training import progress
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "sweeps"
@@ -26,7 +26,7 @@ def logged(monkeypatch):
     def start_run(project, *_):
         return project and mock.MagicMock(log=lambda values, **_: names.update(values))
 
-    for module in (progress, trial, serve_bench_command):
+    for module in (progress, trial, bench_command):
         monkeypatch.setattr(module, "start_run", start_run)
     return names
 
@@ -98,10 +98,10 @@ def test_the_benchmark_logs_unasked_only_inside_a_sweep(tmp_path, tiny_checkpoin
     line = (
         f"--checkpoint={tiny_checkpoint('nanotabpfn')} --budgets=8 --rows=2 --laps=0 --plot={tmp_path}/p.png"
     )
-    serve_bench_command.main(line.split())
+    bench_command.main(line.split())
     assert not logged
     os.environ["WANDB_SWEEP_ID"] = "abc"
-    serve_bench_command.main(line.split())
+    bench_command.main(line.split())
     assert {"bench/table", "bench/plot"} <= logged
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from tqdm import tqdm
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner, Replayer, Task
-from tfmcache.streams.named import Stream
 
 REPLAY_ROWS = 2048  # rows per call to a replayer
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tfmcache.models.masks import MASKS
+
 
 @dataclass
 class NanoTabPFNSize:
@@ -37,7 +39,7 @@ class NanoTabStreamSize:
 @dataclass
 class ModelConfig:
     model: Literal["nanotabstream", "nanotabpfn", "nanotabicl"] = "nanotabstream"
-    mask: Literal["bidirectional", "causal", "sliding"] = "sliding"
+    mask: Literal[tuple(MASKS)] = "sliding"  # type: ignore[valid-type]
     window: int = 2048  # rows a sliding model reads; for the other masks, the default budget
     recency_bias: bool = False  # a learned slope per head in the paper's families
     nanotabstream: NanoTabStreamSize = field(default_factory=NanoTabStreamSize)

@@ -118,6 +118,11 @@ class RowEncoder:
                 self._make_room({key: column[stop] for key, column in cells.items()})
             start = stop
 
+    def count_unusable(self, x: Mapping[Any, Any]) -> tuple[int, int]:
+        """How many of the row's features were never learned, and how many learned ones have no value."""
+        cells = [read_value(value) for key, value in x.items() if key in self._features]
+        return len(x) - len(cells), len(self._features) - sum(cell == cell for cell in cells)
+
     def state(self) -> dict[str, Any]:
         features = [[to_json(key), asdict(feature)] for key, feature in self._features.items()]
         return {"width": self.width, "features": features}

@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 import shlex
-import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -76,12 +75,9 @@ def train(arguments: Sequence[str]) -> Path:
     return out / MODEL_FILE
 
 
-def main() -> None:
-    if {"-h", "--help"} & set(sys.argv):
+def main(arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
         print(f"{__doc__}\nconfig=FILE reads a recipe first. Keys, with their defaults here:\n")
         print(OmegaConf.to_yaml(asdict(load_config([]))))
-        return
-    try:
-        train(sys.argv[1:])
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    else:
+        train(arguments)

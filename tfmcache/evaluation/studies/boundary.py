@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.grid import Measurement, Result
 from tfmcache.evaluation.learners import Learner, Replayer
-from tfmcache.streams.named import Stream
 
 RESOLUTION = 32
 SHOWN_ROWS = 100

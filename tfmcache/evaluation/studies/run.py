@@ -8,13 +8,13 @@ from typing import Any
 import pandas as pd
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.grid import Cell, Measurement, Result, product, run_grid
 from tfmcache.evaluation.learners.registry import Recipe, find_recipe
 from tfmcache.evaluation.prequential import prequential, task_of
 from tfmcache.evaluation.studies.boundary import probe, probe_points
 from tfmcache.evaluation.studies.config import Study
 from tfmcache.evaluation.studies.measures import MEASURES, Pass
-from tfmcache.streams.named import Stream, load_stream
 
 
 def weights_digest(checkpoint: str | None) -> str:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from priors.drift import DRIFTS
-from tfmcache.evaluation import serve_bench_command
+from tfmcache.evaluation.bench import command as bench_command
+from tfmcache.evaluation.bench.report import COSTS, SCORES, Report
 from tfmcache.evaluation.grid import Measurement
-from tfmcache.evaluation.serve_bench_output import COSTS, SCORES, Report
 from tfmcache.evaluation.sweeps.trial import Trial, model_identity, train_once
 from tfmcache.training.config import load_config
 from tfmcache.training.progress import METRICS_FILE
@@ -49,13 +49,11 @@ def training(arguments: Sequence[str], out: Path) -> Job:
 
 
 def benchmark(arguments: Sequence[str], out: Path) -> Job:
-    options = serve_bench_command.parse_arguments(
-        ["--wandb", f"--plot={out / 'serve_bench.png'}", *arguments]
-    )
-    bench = serve_bench_command.prepare(options)
+    options = bench_command.parse_arguments(["--wandb", f"--plot={out / 'serve_bench.png'}", *arguments])
+    bench = bench_command.prepare(options)
     identity = [bench.setup.checkpoint.fingerprint, bench.stream.digest, str(bench.setup.device)]
     identity += [options.budgets, options.rows]
-    return Job(identity, lambda: _bench_rows(serve_bench_command.measure(options, bench)))
+    return Job(identity, lambda: _bench_rows(bench_command.measure(options, bench)))
 
 
 def train_and_score(arguments: Sequence[str], out: Path) -> Job:

@@ -12,14 +12,14 @@ from typing import Any
 from filelock import FileLock
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.bench.measure import Bench, parse_budgets
+from tfmcache.evaluation.bench.report import log_report
+from tfmcache.evaluation.datasets import load_stream
 from tfmcache.evaluation.grid import cell_path
 from tfmcache.evaluation.metrics import WARMUP_ROWS, Scorecard
-from tfmcache.evaluation.serve_bench import Bench, parse_budgets
-from tfmcache.evaluation.serve_bench_output import log_report
 from tfmcache.models import build_model
 from tfmcache.overrides import parse_overrides
 from tfmcache.serving.replay import Replay
-from tfmcache.streams.named import load_stream
 from tfmcache.tracking import start_run
 from tfmcache.training.config import TrainConfig, resolve
 from tfmcache.training.run import train

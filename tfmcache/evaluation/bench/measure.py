@@ -11,8 +11,9 @@ import pandas as pd
 from tqdm import tqdm
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.bench.peak_memory import METHODS, cached_replica, peak_mb
+from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.metrics import Scorecard
-from tfmcache.evaluation.serve_bench_memory import METHODS, cached_replica, peak_mb
 from tfmcache.hardware import describe_hardware
 from tfmcache.limits import MAX_BUDGET
 from tfmcache.models.checkpoint import Source
@@ -20,7 +21,6 @@ from tfmcache.serving.reencode import InContextClassifier
 from tfmcache.serving.setup import Setup, check_count
 from tfmcache.serving.stream import CachedStream
 from tfmcache.streams.files import load_arrays
-from tfmcache.streams.named import Stream
 
 LADDER = (128, 250, 500, 1000, 2000, 4000, 8000, 16_000, 32_000)
 CACHED_TIMED_ROWS = 512  # at least: the cache is cheap, and its mean and p99 should span several refreshes

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets.validation import SUITE
 from tfmcache.streams.files import load_arrays
-from tfmcache.streams.validation import SUITE
 
 Arrays = tuple[np.ndarray, np.ndarray]
 SUFFIXES = (".csv.gz", ".csv", ".arff")

@@ -3,27 +3,21 @@
 import argparse
 import json
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from matplotlib.backend_bases import FigureCanvasBase
 
+from tfmcache.cli import Parser
 from tfmcache.errors import InputError
-from tfmcache.evaluation.serve_bench import Bench, built_in_stream, file_stream, parse_budgets
-from tfmcache.evaluation.serve_bench_output import Report, draw_report, format_report, log_report
+from tfmcache.evaluation.bench.measure import Bench, built_in_stream, file_stream, parse_budgets
+from tfmcache.evaluation.bench.report import Report, draw_report, format_report, log_report
 from tfmcache.serving.setup import check_count
 from tfmcache.tracking import start_run
 
 
-class OneLineParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = OneLineParser(prog="serve_bench.py", description=__doc__)
+    parser = Parser(prog="serve_bench.py", description=__doc__)
     add = parser.add_argument
     add("--budgets", default="128..2000", help="a comma list or a range (default: 128..2000, five budgets)")
     add("--checkpoint", metavar="NAME_OR_PATH", help="a causal or sliding model (default: the shipped one)")
@@ -70,11 +64,6 @@ def measure(options: argparse.Namespace, bench: Bench) -> Report:
     return report
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    try:
-        options = parse_arguments(arguments)
-        measure(options, prepare(options))
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).splitlines())}")
-    except KeyboardInterrupt:
-        sys.exit("interrupted")
+def main(arguments: Sequence[str]) -> None:
+    options = parse_arguments(arguments)
+    measure(options, prepare(options))

@@ -1,0 +1,1 @@
+"""The cache against re-encoding: `serve_bench.py` and `tfmcache bench`."""
