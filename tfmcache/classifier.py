@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 STREAM = 0  # the name of the pool's only stream
 
 
-class StreamClassifier(base.MiniBatchClassifier):
+class StreamClassifier(base.Classifier):
     """A pretrained tabular model that learns a stream in its cache, with no gradient steps.
 
     Parameters
@@ -73,6 +73,11 @@ class StreamClassifier(base.MiniBatchClassifier):
         import pandas as pd
 
         return pd.DataFrame([self.predict_proba_one(x) for x in X.to_dict("records")], index=X.index)
+
+    def predict_many(self, X: "pd.DataFrame") -> "pd.Series":
+        import pandas as pd
+
+        return pd.Series([self.predict_one(x) for x in X.to_dict("records")], index=X.index)
 
     def save(self, path: str | Path) -> None:
         """Write the stream's state. The weights are named in it, not copied."""

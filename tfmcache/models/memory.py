@@ -11,18 +11,13 @@ from torch import Tensor
 
 from tfmcache.models.masks import MASKS
 from tfmcache.models.state import State, append_rows, slot_ages
+from tfmcache.models.state import join as join
 
 Entry = Callable[[Tensor], Tensor]  # one-hot labels (streams, rows, classes) -> (streams, ..., rows, width)
 
 # Finite, so that a row with nothing to read falls on an empty slot and gets zeros.
 EMPTY_SLOT_BIAS = -1e9
 HIDDEN_BIAS = -1e20  # finite too, so that it can be multiplied by a weight that is being trained
-
-
-def join(*parts: Tensor) -> Tensor:
-    """Concatenate parts of an entry. Serving binds one row to every label at once, so rows broadcast."""
-    rows = max(int(part.shape[1]) for part in parts)
-    return torch.cat([part if part.shape[1] == rows else part.expand(-1, rows, -1) for part in parts], -1)
 
 
 class Memory:

@@ -18,7 +18,7 @@ from tfmcache.serving.setup import Setup
 @lru_cache(maxsize=1024)
 def cache_bytes(setup: Setup, columns: int, classes: int) -> int:
     fields = setup.layout(setup.shape(min(columns, MAX_COLUMNS), classes)).values()
-    return sum(math.prod(f.lead) * f.rows * sum(f.parts) * f.dtype.itemsize for f in fields)
+    return sum(math.prod(f.lead) * f.rows * f.width * f.dtype.itemsize for f in fields)
 
 
 @dataclass

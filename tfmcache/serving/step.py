@@ -18,7 +18,7 @@ def ring_slices(layout: Layout) -> dict[str, slice]:
     slices, start = {}, 0
     for name, field in layout.items():
         if field.is_ring and name != "raw":  # raw rows are float64, and the caller has them
-            slices[name] = slice(start, start := start + math.prod(field.lead) * sum(field.parts))
+            slices[name] = slice(start, start := start + math.prod(field.lead) * field.width)
     return slices
 
 
