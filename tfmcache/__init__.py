@@ -19,4 +19,7 @@ def __getattr__(name: str) -> Any:
     # On demand, so that training needs no River and `tfmcache --help` no torch.
     if name not in _MODULES:
         raise AttributeError(f"module 'tfmcache' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    try:
+        return getattr(importlib.import_module(_MODULES[name]), name)
+    except AttributeError as error:  # Python would take it for a missing name, and drop the cause
+        raise ImportError(f"cannot import {name}: {error}") from error
