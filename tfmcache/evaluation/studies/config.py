@@ -9,6 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets.validation import GROUPS
 from tfmcache.evaluation.metrics import WARMUP_ROWS
 from tfmcache.evaluation.reports import check_reports
 from tfmcache.evaluation.studies.measures import MEASURES
@@ -45,6 +46,7 @@ class Study:
     def __post_init__(self) -> None:
         if not (self.learners and self.streams):
             raise InputError("a study needs learners and streams")
+        self.streams = [name for given in self.streams for name in GROUPS.get(given, [given])]
         counts = {name: getattr(self, name) for name in ("delay", "queries", "shuffle", "seed", "probes")}
         counts |= {name: [getattr(self, name)] for name in ("limit", "warmup", "timing_warmup")}
         counts |= {name: self.vary.get(name, []) for name in ("budget", "refresh")}
