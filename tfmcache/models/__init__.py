@@ -1,17 +1,10 @@
-"""The model families. To add one, subclass Model and list it here and in ModelConfig.model."""
+"""The model families, which are listed in config.py."""
+
+from pkgutil import resolve_name
 
 from tfmcache.models.base import Model
-from tfmcache.models.config import ModelConfig
-from tfmcache.models.nanotabicl import NanoTabICL
-from tfmcache.models.nanotabpfn import NanoTabPFN
-from tfmcache.models.nanotabstream import NanoTabStream
-
-FAMILIES: dict[str, type[Model]] = {
-    "nanotabstream": NanoTabStream,
-    "nanotabpfn": NanoTabPFN,
-    "nanotabicl": NanoTabICL,
-}
+from tfmcache.models.config import FAMILIES, ModelConfig
 
 
 def build_model(config: ModelConfig) -> Model:
-    return FAMILIES[config.model](config)
+    return resolve_name(FAMILIES[config.model])(config)

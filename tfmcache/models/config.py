@@ -5,6 +5,13 @@ from typing import Literal
 
 from tfmcache.models.masks import MASKS
 
+# To add a family, subclass Model and name the class here.
+FAMILIES = {
+    "nanotabstream": "tfmcache.models.nanotabstream:NanoTabStream",
+    "nanotabpfn": "tfmcache.models.nanotabpfn:NanoTabPFN",
+    "nanotabicl": "tfmcache.models.nanotabicl:NanoTabICL",
+}
+
 
 @dataclass
 class NanoTabPFNSize:
@@ -28,20 +35,54 @@ class NanoTabICLSize:
 
 
 @dataclass
-class NanoTabStreamSize:
+class NanoTabStreamConfig:
+    """A checkpoint that lacks a key gets its default, so a default never changes: recipes set values."""
+
+    # Switches, by stage. What is off costs no operation and no state.
+    changes: bool = True  # each cell's step since the last row, and its deviation from the recent mean
+    last_labels: bool = True  # as experts, and as inputs of the temporal fit and the recent votes
+    probe: bool = True  # a plain nearest-neighbour vote, and the traits that it gives each stored row
+    drift_trust: bool = True  # tests each age segment for a change, and trusts its rows accordingly
+    pair_evidence: bool = True  # scores each column given the most telling ones
+    conditional_gains: bool = True  # looks those scores up for each row; needs pair_evidence
+    linear_fit: bool = True
+    additive_fit: bool = True
+    temporal_fit: bool = True
+    surprise: bool = True  # how overconfident the fits have been lately
+    cell_refinement: bool = True  # cells see their row before they weigh the columns
+    long_votes: bool = True
+    key_bins: bool = True  # rank bins in the long keys: four fifths of their width
+    distance_kernel: bool = True  # each long head also weighs rows by a power of their distance
+    recent_votes: bool = True
+    sharp_votes: bool = True  # each head votes again with squared weights
+    corrected_votes: bool = True  # each head corrects a fit by its local error
+    class_shares: bool = True  # the classes' shares of the window, as an expert
+    records: bool = True  # the experts' recent scores
+    late_records: bool = False  # with late labels, score the answers that were given at the time
+    product: bool = True  # a product of the experts beside their mixture
+    class_readout: bool = True  # a last network that reads each class's answers
+
     cell_width: int = 32
     row_width: int = 96
+    context_width: int = 32
+    class_width: int = 32
     long_heads: int = 5
     recent_heads: int = 4
+    bins: int = 8  # of a column's ranks
+    top_columns: int = 12  # those that pair evidence conditions on, and that the fits use in full
     solver_steps: int = 5
+    lag_rows: int = 32
+    probe_rows: int = 512
+    recent_rows: int = 512
+    horizons: list[int] = field(default_factory=lambda: [12, 64, 256])  # rows that a record averages over
 
 
 @dataclass
 class ModelConfig:
-    model: Literal["nanotabstream", "nanotabpfn", "nanotabicl"] = "nanotabstream"
+    model: Literal[tuple(FAMILIES)] = "nanotabstream"  # type: ignore[valid-type]
     mask: Literal[tuple(MASKS)] = "sliding"  # type: ignore[valid-type]
     window: int = 2048  # rows a sliding model reads; for the other masks, the default budget
     recency_bias: bool = False  # a learned slope per head in the paper's families
-    nanotabstream: NanoTabStreamSize = field(default_factory=NanoTabStreamSize)
+    nanotabstream: NanoTabStreamConfig = field(default_factory=NanoTabStreamConfig)
     nanotabpfn: NanoTabPFNSize = field(default_factory=NanoTabPFNSize)
     nanotabicl: NanoTabICLSize = field(default_factory=NanoTabICLSize)

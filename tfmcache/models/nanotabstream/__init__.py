@@ -1,18 +1,19 @@
-"""nanoTabStream, the default family. It has no fixed number of columns or classes."""
+"""nanoTabStream, the default family. It has no fixed number of columns or classes.
+
+To add a group of experts or an input, name it in `__init__` and give its tensor that name in `forward`.
+"""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from tfmcache.errors import InputError
 from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig
 from tfmcache.models.memory import Entry, Memory
-from tfmcache.models.nanotabstream import records, summary, votes
+from tfmcache.models.nanotabstream import fits, records, summary, votes
 from tfmcache.models.nanotabstream import rows as row_stage
-from tfmcache.models.nanotabstream.layers import BINS
+from tfmcache.models.nanotabstream.layers import Axis, Named, copy_by_name, widths
 from tfmcache.models.nanotabstream.mixer import Mixer
-from tfmcache.models.nanotabstream.rows import Rows
-from tfmcache.models.nanotabstream.summary import REGRESSIONS, History
 from tfmcache.models.state import Field, Layout, State, slot_ages, table
 
 
@@ -22,12 +23,37 @@ class NanoTabStream(Model):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        size = config.nanotabstream
-        heads = size.long_heads + size.recent_heads
-        self.summary = summary.Summary(size)
-        self.heads = votes.VoteHeads(size)
-        # Besides the heads: two votes of the nearest rows, three from the last labels, and the class shares.
-        self.mixer = Mixer(3 * heads + REGRESSIONS + 6, heads + 2, size.row_width)
+        self.stages = stages = config.nanotabstream
+        self.fits = list(fits.terms(stages))
+        self.is_surprised = stages.surprise and bool(self.fits)
+        experts = votes.experts(stages) | {
+            "fits": self.fits,
+            "neighbours": row_stage.NEIGHBOURS * stages.probe,
+            "last_labels": row_stage.LAST_LABELS * stages.last_labels,
+            "class_shares": stages.class_shares,
+        }
+        if not widths(experts) or min(stages.horizons, default=0) < 1:
+            raise InputError("nanotabstream needs at least one expert, and horizons of at least one row")
+        # Inputs (streams, rows, width): of the row's token, which picks the metrics, and of the mixer.
+        situation: dict[str, Axis] = {
+            "surprise": records.axis(stages, self.fits) if self.is_surprised else 0,
+            "lateness": 2,
+        }
+        mixer_inputs: dict[str, Axis] = {
+            "concentration": {ring: experts[f"{ring}_sharp"] for ring in ("long", "recent")},
+            "lateness": 2,
+            "row": stages.row_width,
+        }
+        self.summary = summary.Summary(stages)
+        self.heads = votes.VoteHeads(stages, situation)
+        self.mixer = Mixer(stages, experts, mixer_inputs)
+
+    def start_from(self, source: Model) -> None:
+        """Take the weights of every part that both have, whatever the switches and sizes."""
+        if isinstance(source, NanoTabStream):
+            copy_by_name(source, self)
+        else:
+            self.load_state_dict(source.state_dict())
 
     def column_slots(self, columns: int) -> int:
         step = 1 << max(columns.bit_length() - 4, 0)  # at most an eighth is padding, which changes nothing
@@ -37,97 +63,133 @@ class NanoTabStream(Model):
         return max(2, 1 << (classes - 1).bit_length())
 
     def layout(self, columns: int, classes: int, capacity: int) -> Layout:
-        return (
+        stages = self.stages
+        fields = (
             super().layout(columns, classes, capacity)
-            | row_stage.layout(columns, classes, capacity)
-            | summary.layout(columns, classes, self.config.nanotabstream.cell_width)
-            | votes.layout(columns, classes, capacity)
-            | {"surprises": records.field(REGRESSIONS, capacity)}
-            | {"records": records.field(2 * self.mixer.experts, capacity)}
-            | {"history": Field(capacity, (columns, columns, columns, classes))}  # read only by `refresh`
-            | {"refreshed_at": table(1, (1,), dtype=torch.long)}
+            | row_stage.layout(stages, columns, classes, capacity)
+            | summary.layout(stages, columns, classes)
+            | votes.layout(stages, columns, classes, capacity)
         )
+        if self.is_surprised:
+            fields["surprises"] = records.field(stages, self.fits, capacity)
+        if stages.records:
+            fields["records"] = records.field(stages, self.mixer.scores, capacity)
+        # What `refresh` needs of each row and does not find in the long ring.
+        history = {"linear": columns * (stages.linear_fit or "bins" not in fields["long_keys"].widths)}
+        history |= dict.fromkeys(["step", "deviation"], columns * (stages.temporal_fit and stages.changes))
+        if parts := widths(history | {"last_label": classes * stages.last_labels}):
+            fields["history"] = Field(capacity, parts)
+        if stages.long_votes:
+            fields["refreshed_at"] = table(1, {"row": 1}, dtype=torch.long)
+        return fields
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
+        stages, fields, count = self.stages, self._fields(memory.state), cells.shape[1]
         # The metrics are differences of large dot products, which half precision would erase.
         with torch.autocast(cells.device.type, enabled=False):
-            rows = row_stage.describe(cells, memory)
-            fits = summary.regress(rows, rows.last_labels[:, :, 0], memory.state)
+            # 1. Describe each row, and apply the regressions of the last refresh.
+            rows = row_stage.describe(stages, cells, fields, memory)  # mostly (streams, rows, columns)
+            if self.fits:
+                rows["fits"] = fits.predict(rows, fields["coefficients"], memory.state)
+            parts, entries = self._entries(rows, fields, memory)
             rings = {
-                name: memory.read(name, entry) for name, entry in self._entries(rows, fits, memory).items()
-            }
+                name: memory.read(name, entry) for name, entry in entries.items()
+            }  # (streams, keys, width)
+
+            # 2. How late the labels are, and how the regressions have fared since that refresh.
             lateness = torch.cat([gap.clamp_max(1), (gap.clamp_max(LONGEST_GAP) + 1).log() / 3], -1)
-            lateness = lateness.expand(-1, cells.shape[1], -1)
-            kernels = records.age_kernels(memory.ages("records"))
+            inputs, kernels = {"lateness": lateness.expand(-1, count, -1)}, None
+            if scored := [name for name in ("surprises", "records") if name in fields]:
+                kernels = records.age_kernels(memory.ages(scored[0]), stages.horizons)
+                if self.is_surprised:
+                    surprise = records.read_record("surprises", _overconfidence(rows), kernels, count, memory)
+                    inputs["surprise"] = surprise.flatten(2)
 
-            def overconfidence(labels: Tensor) -> Tensor:
-                """The first sign of a drift since the last refresh."""
-                return (fits * (fits - labels[:, :, None])).sum(-1) * 6
-
-            surprise = records.read_record("surprises", overconfidence, kernels, cells.shape[1], memory)
-            situation = torch.cat([surprise.flatten(2), lateness], -1)
-            row, long, recent = self.heads(rows, fits, situation, rings, memory)
-
-            counts = (memory.ages("long_values").sign() @ rings["long_values"])[..., : fits.shape[-1]]
-            shares = (counts / counts.sum(-1, keepdim=True).clamp_min(1)).expand(-1, cells.shape[1], -1)
-            answers = [
-                long.shares,
-                recent.shares,
-                fits,
-                rows.neighbours,
-                rows.last_labels,
-                shares[:, :, None],
+            # 3. Vote over earlier labels. Each group of answers is (streams, rows, experts, classes).
+            inputs["row"], answers = self.heads(rows, parts, inputs, rings, fields, memory)
+            if sharp := [vote for name, vote in answers.items() if name.endswith("concentration")]:
+                inputs["concentration"] = (torch.cat(sharp, 2)[..., 0] + 1e-4).log() / 2 + 1.5
+            counts = fields["long_values"].split(memory.ages("long_values").sign() @ rings["long_values"])[
+                "labels"
             ]
-            concentration = torch.cat([long.concentration, recent.concentration], 2)[..., 0]
-            extras = torch.cat([(concentration + 1e-4).log() / 2 + 1.5, lateness], -1)
-            logits = self.mixer(torch.cat(answers, 2).transpose(-1, -2), row, extras, kernels, memory)
-            return torch.where(counts > 0, logits, UNSEEN_LOGIT)
+            if stages.class_shares:
+                shares = counts / counts.sum(-1, keepdim=True).clamp_min(1)
+                answers["class_shares"] = shares.expand(-1, count, -1)[:, :, None]
+
+            # 4. Mix the answers into logits (streams, rows, classes).
+            return torch.where(counts > 0, self.mixer(rows | answers, inputs, kernels, memory), UNSEEN_LOGIT)
 
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Leaves no record of the experts; the next refresh supplies the regressions' fits."""
+        fields = self._fields(memory.state)
         with torch.autocast(cells.device.type, enabled=False):
-            rows = row_stage.describe(cells, memory)
-            fits = labels.new_zeros(*labels.shape[:2], REGRESSIONS, labels.shape[-1])
-            for name, entry in self._entries(rows, fits, memory).items():
+            rows = row_stage.describe(self.stages, cells, fields, memory)
+            if self.fits:
+                rows["fits"] = labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1])
+            for name, entry in self._entries(rows, fields, memory)[1].items():
                 memory.write(name, entry)
 
-    def _entries(self, rows: Rows, fits: Tensor, memory: Memory) -> dict[str, Entry]:
-        changes = [rows.linear, rows.step, rows.deviation, rows.last_labels[:, :, 0]]
-        memory.write("history", lambda _: torch.cat(changes, -1))
-        clock = (memory.position() - memory.state["refreshed_at"][:, 0]).float() / votes.CLOCK_ROWS
-        return votes.entries(rows, fits, clock)
-
     def refresh(self, state: State) -> State:
-        written, capacity = state["written"], state["long_keys"].shape[1]
-        columns, classes = state["centre"].shape[-1], state["known"].shape[-1]
-        layout, used = self.layout(columns, classes, capacity), min(int(written.max()), capacity)
-
-        def parts(name: str) -> tuple[Tensor, ...]:
-            return state[name][:, :used].detach().split(layout[name].parts, -1)
-
-        *_, traits, level, _, bins = parts("long_keys")
-        linear, *changes = parts("history")
-        ages, labels = slot_ages(written, capacity)[:, :used].contiguous(), parts("long_values")[0]
-        history = History(ages, labels, traits, bins.unflatten(-1, (-1, BINS)), linear, level, *changes)
+        """Summarise the long ring, and rewrite what depends on that in the keys and values."""
+        fields, written = self._fields(state), state["written"]
+        history = self._history(state, fields)
         with torch.autocast(written.device.type, enabled=False):
-            fields, beliefs = self.summary(history)
-            fits = summary.regress(history, history.last_label, fields) * ages.sign()[..., None, None]
+            tables, slots = self.summary(history, fields)  # slots: (streams, slots, width)
 
-        recent_ages = slot_ages(written, state["recent_keys"].shape[1])[:, :used].long()
-        same_row = ((written[:, None] - recent_ages) % capacity).clamp_max(used - 1)
-        recent_fits = fits[:, :, 2].gather(1, same_row[..., None].expand(-1, -1, classes))
-        recent_fits = recent_fits * recent_ages.sign()[..., None]
-        clock = -ages[..., None] / votes.CLOCK_ROWS
+        def rewrite(ring: str, slots: Named) -> State:
+            keys = slots | {fit: votes.root(slots[fit]) for fit in votes.KEY_FITS[ring] if fit in slots}
+            values = {"fit": slots[fit]} if (fit := votes.CORRECTED_FIT[ring]) in slots else {}
+            new = {f"{ring}_keys": keys, f"{ring}_values": values}
+            return {name: _rewritten(state[name], fields[name], parts) for name, parts in new.items()}
 
-        def rewritten(name: str, start: int, *values: Tensor) -> Tensor:
-            ring, value = state[name].detach(), torch.cat(values, -1)
-            value = pad(value, (0, 0, 0, ring.shape[1] - value.shape[1]))
-            return torch.cat([ring[..., :start], value, ring[..., start + value.shape[-1] :]], -1)
+        if self.stages.long_votes:
+            tables |= rewrite("long", slots | {"clock": -history["ages"][..., None] / votes.CLOCK_ROWS})
+            tables["refreshed_at"] = written[:, None, None].clone()
+        if self.stages.recent_votes and self.stages.temporal_fit:
+            fit, used = slots["temporal_fit"], history["ages"].shape[1]
+            ages = slot_ages(written, fields["recent_keys"].rows)[:, :used, None].long()
+            same_row = ((written[:, None, None] - ages) % fields["long_keys"].rows).clamp_max(used - 1)
+            tables |= rewrite("recent", {"temporal_fit": fit.take_along_dim(same_row, 1) * ages.sign()})
+        return tables
 
-        return fields | {
-            "long_keys": rewritten("long_keys", 0, clock, beliefs, votes.root(fits[:, :, :2]).flatten(2)),
-            "long_values": rewritten("long_values", classes, fits[:, :, 1]),
-            "recent_keys": rewritten("recent_keys", 0, votes.root(recent_fits)),
-            "recent_values": rewritten("recent_values", classes, recent_fits),
-            "refreshed_at": written[:, None, None].clone(),
-        }
+    def _fields(self, state: State) -> Layout:
+        """The layout that this state has."""
+        _, capacity, width = map(int, state["long_values"].shape)
+        classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
+        return self.layout(int(state["centre"].shape[-1]), classes, capacity)
+
+    def _entries(self, rows: Named, fields: Layout, memory: Memory) -> tuple[Named, dict[str, Entry]]:
+        parts = votes.key_parts(self.stages, rows, memory)
+        if "history" in fields:
+            memory.write("history", lambda _: fields["history"].join(parts))
+        return parts, votes.entries(self.stages, rows, parts, fields)
+
+    def _history(self, state: State, fields: Layout) -> Named:
+        capacity, bins = fields["long_keys"].rows, self.stages.bins
+        used = min(int(state["written"].max()), capacity)
+        history = {"ages": slot_ages(state["written"], capacity)[:, :used].contiguous()}
+        for name in ("long_keys", "long_values", "history"):
+            if name in fields:
+                history |= fields[name].split(state[name][:, :used].detach())
+        level = history["level"]
+        history["present"] = (level * level - history["level_squares"]).round()
+        if "bins" in history:
+            middles = torch.arange(bins, device=level.device).float()
+            return history | {"position": history["bins"].unflatten(-1, (-1, bins)) @ middles}
+        position = row_stage.bin_position(row_stage.rank_of(level, history["linear"]), bins)
+        return history | {"position": position * history["present"]}
+
+
+def _overconfidence(rows: Named) -> Entry:
+    """Of each fit, near unit spread: the first sign of a drift since the last refresh."""
+    return lambda labels: (rows["fits"] * (rows["fits"] - labels[:, :, None])).sum(-1) * 6
+
+
+def _rewritten(ring: Tensor, field: Field, parts: Named) -> Tensor:
+    """The ring with new values in some parts of its first slots. Serving saves the copy."""
+    ring, start = ring if torch.is_inference_mode_enabled() else ring.detach().clone(), 0
+    for name, width in field.widths.items():
+        if name in parts:
+            ring[:, : parts[name].shape[1], start : start + width] = parts[name]
+        start += width
+    return ring

@@ -3,46 +3,71 @@
 import torch
 from torch import Tensor, nn
 
+from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Memory
-from tfmcache.models.nanotabstream.layers import mlp
-from tfmcache.models.nanotabstream.records import HORIZONS, read_record
+from tfmcache.models.nanotabstream import records
+from tfmcache.models.nanotabstream.layers import Axis, Dense, Named, mlp, split, widths
+
+START_TRUST = (1.0, 6.0, 12.0)  # in the record at each horizon: a longer one is less noisy
+MAX_LOG_TRUST = 3  # a row may raise it twentyfold
+SHARED_SCORE = 0.9  # of the experts' mean score is taken off each; the rest tells how hard the rows are
+# Added to a probability before its logarithm, so that a confident miss does not outweigh everything else.
+SCORE_FLOOR, ANSWER_FLOOR, MIXTURE_FLOOR = 0.03, 0.01, 1e-3
 
 
 class Mixer(nn.Module):
-    def __init__(self, experts: int, extras: int, width: int) -> None:
+    def __init__(
+        self, config: NanoTabStreamConfig, experts: dict[str, Axis], inputs: dict[str, Axis]
+    ) -> None:
         super().__init__()
-        self.experts = experts
-        self.trust = nn.Parameter(torch.tensor([[1.0, 6.0, 12.0]]))
-        self.embed = mlp(len(HORIZONS) * (2 * experts + 1) + experts + extras + width, width, width)
-        self.gates = nn.Linear(width, 2 * experts + len(HORIZONS) + 32)
-        self.embed_class = nn.Linear(2 * experts + 1, 32)
-        self.read_class = mlp(32, 32, 1, gain=0.05)
+        self.config, self.experts = config, widths(experts)
+        self.scores: Axis = {"log": experts, "brier": experts}
+        horizons = len(config.horizons) * config.records
+        if config.records:
+            self.axes = {"trust": (1, horizons)}
+            self.trust = nn.Parameter(torch.tensor([(START_TRUST + START_TRUST[-1:] * horizons)[:horizons]]))
+        own = {"records": records.axis(config, self.scores) if config.records else 0, "certainty": experts}
+        self.embed = mlp(own | inputs, config.row_width, config.row_width)
+        gates: dict[str, Axis] = {"preference": experts, "power": experts if config.product else 0}
+        gates |= {"trust": horizons, "shift": config.class_width * config.class_readout}
+        self.gates, self.gate_widths = Dense(config.row_width, gates), widths(gates)
+        if config.class_readout:
+            self.embed_class = Dense({"logs": experts, "answers": experts, "mixture": 1}, config.class_width)
+            self.read_class = mlp(config.class_width, config.class_width, 1, gain=0.05)
         with torch.no_grad():
             self.gates.weight.mul_(0.1)
             self.gates.bias.zero_()
 
-    def forward(
-        self, answers: Tensor, row: Tensor, extras: Tensor, kernels: Tensor, memory: Memory
-    ) -> Tensor:
-        """answers is (streams, rows, classes, experts); returns logits (streams, rows, classes)."""
-        log_answers = (answers + 0.01).log()
-        certainty = answers.square().sum(2)
+    def forward(self, groups: Named, inputs: Named, kernels: Tensor | None, memory: Memory) -> Tensor:
+        """Logits (streams, rows, classes) from groups of answers (streams, rows, experts, classes)."""
+        config, experts = self.config, sum(self.experts.values())
+        answers = torch.cat([groups[name] for name in self.experts], 2).transpose(-1, -2)
+        certainty = answers.square().sum(2)  # (streams, rows, experts)
 
         def scores(labels: Tensor) -> Tensor:
-            """Log and Brier scores, mostly relative to the average expert."""
             hit = (labels[:, :, None] @ answers).squeeze(2)
-            both = torch.stack([(hit + 0.03).log(), 2 * hit - certainty], 2)
-            return (both - 0.9 * both.mean(-1, keepdim=True)).flatten(2)
+            both = torch.stack([(hit + SCORE_FLOOR).log(), 2 * hit - certainty], 2)
+            return (both - SHARED_SCORE * both.mean(-1, keepdim=True)).flatten(2)
 
-        records = read_record("records", scores, kernels, row.shape[1], memory)
-        hidden = self.embed(torch.cat([records.flatten(2) * 3, certainty * 2 - 1, extras, row], -1))
-        preference, power, trust, shift = self.gates(hidden).split(
-            [*[self.experts] * 2, len(HORIZONS), 32], -1
-        )
-        merit = (self.trust * trust.clamp_max(3).exp())[:, :, None] @ records[..., 1 : 1 + self.experts]
-        weights = (preference[:, :, None] + merit).softmax(-1)
-        log_mixture = (answers @ weights.transpose(-1, -2) + 1e-3).log()
+        inputs = inputs | {"certainty": certainty * 2 - 1}
+        if config.records and kernels is not None:
+            record = records.read_record("records", scores, kernels, answers.shape[1], memory)
+            inputs["records"] = record.flatten(2) * 3
+        gates = split(
+            self.gates(self.embed(inputs))[:, :, None], self.gate_widths
+        )  # (streams, rows, 1, width)
 
-        classes = self.embed_class(torch.cat([log_answers / 2 + 1, answers * 2 - 1, log_mixture / 2 + 1], -1))
-        product = log_answers @ power[..., None] / self.experts**0.5
-        return (log_mixture + product + self.read_class(classes + shift[:, :, None]))[..., 0]
+        merit = gates["preference"]
+        if config.records:
+            log_scores = record[..., 1 : 1 + experts]  # (streams, rows, horizons, experts)
+            merit = merit + (self.trust * gates["trust"].clamp_max(MAX_LOG_TRUST).exp()) @ log_scores
+        logits = mixture = (answers @ merit.softmax(-1).transpose(-1, -2) + MIXTURE_FLOOR).log()
+
+        if config.product or config.class_readout:
+            logs = (answers + ANSWER_FLOOR).log()  # (streams, rows, classes, experts)
+        if config.product:
+            logits = logits + logs @ gates["power"].transpose(-1, -2) / experts**0.5
+        if config.class_readout:
+            features = {"logs": logs / 2 + 1, "answers": answers * 2 - 1, "mixture": mixture / 2 + 1}
+            logits = logits + self.read_class(self.embed_class(features) + gates["shift"])
+        return logits[..., 0]

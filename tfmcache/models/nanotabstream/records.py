@@ -3,22 +3,27 @@
 import torch
 from torch import Tensor
 
+from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Entry, Memory
+from tfmcache.models.nanotabstream.layers import Axis, names, repeated
 from tfmcache.models.state import Field
 
-HORIZONS = (12, 64, 256)  # rows
+PRIOR_ROWS = 8  # of zero scores, which keep a young record near zero
 
 
-def field(scores: int, capacity: int) -> Field:
-    return Field(min(HORIZONS[-1], capacity), (1, scores))
+def axis(config: NanoTabStreamConfig, scores: Axis) -> Axis:
+    return repeated(len(config.horizons), {"fullness": 1, "scores": scores})
 
 
-def age_kernels(ages: Tensor) -> Tensor:
-    """(streams, rows, keys) -> (streams, rows * horizons, keys)."""
+def field(config: NanoTabStreamConfig, scores: Axis, capacity: int) -> Field:
+    parts = {"one": 1, "scores": len(names(scores))}
+    return Field(min(max(config.horizons), capacity), parts, as_predicted=config.late_records)
+
+
+def age_kernels(ages: Tensor, horizons: list[int]) -> Tensor:
+    """(streams, rows, keys) -> (streams, rows, horizons, keys): a parabola that ends past each horizon."""
     squares, visible = ages * ages, ages.sign()
-    return (
-        torch.stack([visible - squares / (horizon + 1) ** 2 for horizon in HORIZONS], 2).relu().flatten(1, 2)
-    )
+    return torch.stack([visible - squares / (horizon + 1) ** 2 for horizon in horizons], 2).relu()
 
 
 def read_record(name: str, scores: Entry, kernels: Tensor, rows: int, memory: Memory) -> Tensor:
@@ -27,5 +32,5 @@ def read_record(name: str, scores: Entry, kernels: Tensor, rows: int, memory: Me
     def counted(labels: Tensor) -> Tensor:
         return torch.cat([torch.ones_like(labels[..., :1]), scores(labels).detach()], -1)
 
-    sums = (kernels @ memory.read(name, counted)).unflatten(1, (-1, len(HORIZONS)))
-    return (sums / (sums[..., :1] + 8)).expand(-1, rows, -1, -1)  # queries may share one past
+    sums = (kernels.flatten(1, 2) @ memory.read(name, counted)).unflatten(1, kernels.shape[1:3])
+    return (sums / (sums[..., :1] + PRIOR_ROWS)).expand(-1, rows, -1, -1)  # queries may share one past

@@ -3,19 +3,24 @@
 import torch
 from torch import Tensor
 
+from tfmcache.models.base import UNSEEN_LOGIT
+
 MAX_LOGIT_CHANGE = 3.0  # root mean square per step: Newton steps overshoot while probabilities are small
+CURVATURE = 0.1  # a typical p(1 - p), so that one preconditioner serves every class and step
 
 
-def fit_softmax(features: Tensor, labels: Tensor, weights: Tensor, penalty: Tensor, steps: int) -> Tensor:
-    """Coefficients (streams, classes, width) that lower the weighted, L2-penalised log-loss.
+def fit_softmax(
+    features: Tensor, labels: Tensor, weights: Tensor, penalty: Tensor, steps: int
+) -> tuple[Tensor, Tensor]:
+    """Coefficients (streams, classes, width) that lower the weighted, penalised log-loss, and the logits.
 
     features is (streams, width, rows) and starts with a row of ones; labels is (streams, classes, rows);
     weights is (streams, 1, rows) and penalty (streams, 1, width). Gradients flow to the last two.
     """
     counts = (labels * weights).sum(-1, keepdim=True)
-    absent = (labels.sum(-1, keepdim=True) == 0) * -1e4
+    absent = (labels.sum(-1, keepdim=True) == 0) * UNSEEN_LOGIT
     with torch.no_grad():
-        hessian = 0.1 * (features * weights) @ features.mT + penalty[:, 0].diag_embed()
+        hessian = CURVATURE * (features * weights) @ features.mT + penalty[:, 0].diag_embed()
         # The relative jitter keeps the matrix positive definite in float32 when columns are copies.
         hessian.diagonal(dim1=1, dim2=2).mul_(1.001)
         preconditioner = torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)
@@ -44,4 +49,4 @@ def fit_softmax(features: Tensor, labels: Tensor, weights: Tensor, penalty: Tens
             limit = MAX_LOGIT_CHANGE * (total_weight / (dot(centred, labels) + 1e-9)).sqrt()
             length = (dot(descent, direction) / (curvature + 1e-6)).relu().minimum(limit)
         coefficients, logits = coefficients + length * direction, logits + length * change
-    return coefficients
+    return coefficients, logits

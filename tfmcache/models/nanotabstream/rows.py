@@ -1,82 +1,120 @@
-"""Stage 1: what is known of a row without any parameter, from itself and the rows just before it."""
+"""Stage 1: what is known of a row without any parameter, from itself and the rows just before it.
 
-from typing import NamedTuple
+Tensors are (streams, rows, columns) unless a shape is given. A missing cell is all zeros.
+
+    present
+    linear       the z-score with softened tails
+    level        between z-score and rank: the coordinate that distances use
+    bins         (streams, rows, columns, bins): soft membership of rank bins
+    step         the change since the previous row
+    deviation    from the recent mean
+    last_labels  (streams, rows, 3, classes): the last, the one before, and the recent mean
+    neighbours   (streams, rows, 2, classes): a soft and a sharp vote of the nearest rows
+    isolation    (streams, rows, 1): log distance to those rows
+"""
 
 import torch
 from torch import Tensor
 
-from tfmcache.models.memory import Memory, join
-from tfmcache.models.nanotabstream.layers import BINS
+from tfmcache.models.config import NanoTabStreamConfig
+from tfmcache.models.memory import Memory
+from tfmcache.models.nanotabstream.layers import Named, widths
 from tfmcache.models.nanotabstream.tally import tally
-from tfmcache.models.state import Field, Layout
+from tfmcache.models.state import Field, Layout, join
 
-LAG_ROWS = 32
-PROBE_ROWS = 512
-TRAITS = 4
+SOFT_LIMIT = 5  # of a z-score, so that an outlier does not decide a distance
+LINEAR_SHARE, RANK_SHARE = 0.5, 1.7  # each half of a unit spread, since a rank's is 0.29
+PROBE_POWER = 3  # of the squared distance: steep enough that the nearest few rows decide
+DISTANCE_FLOOR = 0.05  # far above the rounding error of a squared distance from dot products
+VARIANCE_FLOOR = 0.01  # so that a column at rest does not turn its noise into steps
 
-
-class Rows(NamedTuple):
-    """Tensors are (streams, rows, columns) unless a comment says otherwise. A missing cell is all zeros."""
-
-    present: Tensor
-    linear: Tensor  # the z-score with softened tails
-    level: Tensor  # between z-score and rank: the coordinate that distances use
-    bins: Tensor  # (streams, rows, columns, BINS): soft membership of rank bins
-    step: Tensor  # the change since the previous row
-    deviation: Tensor  # from the recent mean
-    last_labels: Tensor  # (streams, rows, 3, classes): the last, the one before, and the recent mean
-    neighbours: Tensor  # (streams, rows, 2, classes): a soft and a sharp vote of the nearest rows
-    isolation: Tensor  # (streams, rows, 1): log distance to those rows
-
-    def traits(self, labels: Tensor) -> Tensor:
-        """How typical a row was of its class when it arrived, (streams, rows, TRAITS)."""
-        agreement = (self.neighbours * labels[:, :, None]).sum(-1) - 0.5
-        return join(self.isolation, self.isolation.square() / 4, agreement)
+LAST_LABELS = ["last", "before", "recent"]
+NEIGHBOURS = ["soft", "sharp"]
+TRAITS = ["isolation", "squared_isolation", "soft_agreement", "sharp_agreement"]
 
 
-def layout(columns: int, classes: int, capacity: int) -> Layout:
-    return {
-        "lags": Field(min(LAG_ROWS, capacity), (columns, columns, columns, classes)),
-        "probe_keys": Field(min(PROBE_ROWS, capacity), (1, columns)),
-        "probe_values": Field(min(PROBE_ROWS, capacity), (classes,)),
-    }
+def coordinates(config: NanoTabStreamConfig) -> list[str]:
+    return ["level", "step", "deviation"] if config.changes else ["level"]
 
 
-def describe(cells: Tensor, memory: Memory) -> Rows:
+def layout(config: NanoTabStreamConfig, columns: int, classes: int, capacity: int) -> Layout:
+    fields = {}
+    moments = dict.fromkeys(["linear", "squares", "present"], columns * config.changes)
+    if lags := widths(moments | {"labels": classes * config.last_labels}):
+        fields["lags"] = Field(min(config.lag_rows, capacity), lags)
+    if config.probe:
+        fields["probe_keys"] = Field(min(config.probe_rows, capacity), {"norm": 1, "level": columns})
+        fields["probe_values"] = Field(min(config.probe_rows, capacity), {"labels": classes})
+    return fields
+
+
+def describe(config: NanoTabStreamConfig, cells: Tensor, fields: Layout, memory: Memory) -> Named:
     z, rank, present = cells.unbind(2)
-    linear = 5 * (z / 5).tanh()
-    level = 0.5 * linear + 1.7 * rank
-    position = (rank * BINS + (BINS - 1) / 2).clamp(0, BINS - 1)[..., None]
-    bins = (present[..., None] - (position - torch.arange(BINS, device=z.device).float()).abs()).relu()
-    return Rows(present, linear, level, bins, *_look_back(linear, present, memory), *_probe(level, memory))
+    linear = SOFT_LIMIT * (z / SOFT_LIMIT).tanh()
+    level = LINEAR_SHARE * linear + RANK_SHARE * rank
+    bins = soft_bins(bin_position(rank, config.bins), present, config.bins)
+    rows = {"present": present, "linear": linear, "level": level, "bins": bins}
+    if "lags" in fields:
+        rows |= _look_back(linear, present, fields["lags"], memory)
+    if config.probe:
+        rows |= _probe(level, fields["probe_keys"], memory)
+    return rows
 
 
-def _look_back(value: Tensor, present: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
-    columns = value.shape[-1]
-    past = memory.read("lags", lambda labels: join(torch.cat([value, value * value, present], -1), labels))
+def rank_of(level: Tensor, linear: Tensor) -> Tensor:
+    return (level - LINEAR_SHARE * linear) / RANK_SHARE
+
+
+def bin_position(rank: Tensor, bins: int) -> Tensor:
+    """From 0 to bins - 1; a whole number is the middle of a bin."""
+    return (rank * bins + (bins - 1) / 2).clamp(0, bins - 1)
+
+
+def soft_bins(position: Tensor, present: Tensor, bins: int) -> Tensor:
+    middles = torch.arange(bins, device=position.device).float()
+    return (present[..., None] - (position[..., None] - middles).abs()).relu()
+
+
+def traits(rows: Named, labels: Tensor) -> Tensor:
+    """How typical a row was of its class when it arrived, (streams, rows, TRAITS)."""
+    agreement = (rows["neighbours"] * labels[:, :, None]).sum(-1) - 0.5
+    return join(rows["isolation"], rows["isolation"].square() / 4, agreement)
+
+
+def _look_back(linear: Tensor, present: Tensor, field: Field, memory: Memory) -> Named:
+    own = {"linear": linear, "present": present}
+    if has_changes := "squares" in field.widths:
+        own["squares"] = linear * linear
+    past = memory.read("lags", lambda labels: field.join(own | {"labels": labels}))
     ages = memory.ages("lags")
-    kernels = torch.stack([ages == 1, ages == 2, ages > 0], 2).float()  # (streams, rows, 3, keys)
-    sums = (kernels.flatten(1, 2) @ past).unflatten(1, (-1, 3))
-    total, squares, count, labels = sums.split([columns, columns, columns, past.shape[-1] - 3 * columns], -1)
+    kernels = torch.stack([ages == 1, ages == 2, ages > 0], 2).float()  # (streams, rows, LAST_LABELS, keys)
+    sums = field.split((kernels.flatten(1, 2) @ past).unflatten(1, (-1, len(LAST_LABELS))))
 
-    count_recent = count[:, :, 2].clamp_min(1)
-    mean = total[:, :, 2] / count_recent
-    unit = present / ((squares[:, :, 2] / count_recent - mean * mean).relu() + 0.01).sqrt()
-    step = 2 * ((value - total[:, :, 0]) * count[:, :, 0] * unit / 2).tanh()
-    deviation = 2 * ((value - mean) * unit / 2).tanh()
-    shares = labels / labels.sum(-1, keepdim=True).clamp_min(1)
-    return step, deviation, shares.expand(-1, value.shape[1], -1, -1)  # queries may share one past
+    found = {}
+    if has_changes:
+        last, recent = ({name: part[:, :, lag] for name, part in sums.items()} for lag in (0, 2))
+        count = recent["present"].clamp_min(1)
+        mean = recent["linear"] / count
+        unit = present / ((recent["squares"] / count - mean * mean).relu() + VARIANCE_FLOOR).sqrt()
+        found["step"] = 2 * ((linear - last["linear"]) * last["present"] * unit / 2).tanh()
+        found["deviation"] = 2 * ((linear - mean) * unit / 2).tanh()
+    if "labels" in sums:
+        shares = sums["labels"] / sums["labels"].sum(-1, keepdim=True).clamp_min(1)
+        found["last_labels"] = shares.expand(-1, linear.shape[1], -1, -1)  # queries may share one past
+    return found
 
 
-def _probe(level: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+def _probe(level: Tensor, field: Field, memory: Memory) -> Named:
     """Attention by a power of the plain distance, which needs no bandwidth."""
     norm = (level * level).sum(-1, keepdim=True)
-    keys = memory.read("probe_keys", lambda _: torch.cat([norm, level], -1))
+    keys = memory.read("probe_keys", lambda _: field.join({"norm": norm, "level": level}))
     values = memory.read("probe_values", lambda labels: labels)
-    # The small floor on a distance is far above its rounding error.
-    queries = torch.cat([torch.ones_like(norm), -2 * level], -1)
-    log_distance = (queries @ keys.transpose(-1, -2) + (norm * 1.01 + 0.05)).log()
-    weights = torch.add(memory.bias("probe_keys"), log_distance, alpha=-3).softmax(-1)
-    soft, sharp = tally(weights, values).unbind(2)
-    shares = torch.stack([soft, sharp / (sharp.sum(-1, keepdim=True) + 1e-9)], 2)
-    return shares, (weights * log_distance).sum(-1, keepdim=True) - 1
+    queries = field.join({"norm": torch.ones_like(norm), "level": -2 * level})
+    # Rounding error grows with the norm, so the floor does too. (streams, rows, keys)
+    log_distance = (queries @ keys.transpose(-1, -2) + (norm * 1.01 + DISTANCE_FLOOR)).log()
+    weights = torch.add(memory.bias("probe_keys"), log_distance, alpha=-PROBE_POWER).softmax(-1)
+    soft, sharp = tally(weights, values, True).unbind(2)
+    return {
+        "neighbours": torch.stack([soft, sharp / (sharp.sum(-1, keepdim=True) + 1e-9)], 2),
+        "isolation": (weights * log_distance).sum(-1, keepdim=True) - 1,
+    }

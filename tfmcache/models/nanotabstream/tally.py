@@ -1,31 +1,27 @@
 """Attention whose heads share one set of keys, and whose values are as narrow as a label."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-TILE_ROWS = 32
-# On AMD's CPUs, oneDNN measured twice as fast as MKL with AVX-512, and slower without.
-PREFER_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+TILE_ROWS = 32  # of queries whose products with a ring fit a CPU's cache
 
 
-def tally(weights: Tensor, values: Tensor) -> Tensor:
-    """Sum values by the weights, and by their squares: a second, sharper vote at little cost.
+def tally(weights: Tensor, values: Tensor, sharp: bool) -> Tensor:
+    """Sum values by the weights and, if `sharp`, by their squares: a second vote at little cost.
 
-    (..., queries, keys) and (..., keys, width) -> (..., queries, 2, width).
+    (..., queries, keys) and (..., keys, width) -> (..., queries, 1 or 2, width).
     """
     narrow = values.transpose(-1, -2).contiguous()  # this order measured five times faster for so few columns
-    return torch.stack(
-        [narrow @ weights.transpose(-1, -2), narrow @ (weights * weights).transpose(-1, -2)], -2
-    ).transpose(-1, -3)
+    kernels = [weights, weights * weights] if sharp else [weights]
+    return torch.stack([narrow @ kernel.transpose(-1, -2) for kernel in kernels], -2).transpose(-1, -3)
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, adjust: Callable[..., Tensor], *terms: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, sharp: bool, adjust: Callable[..., Tensor], *terms: Tensor
 ) -> Tensor:
-    """Tallies (streams, rows, heads, 2, width) for queries (streams, rows, heads, key width).
+    """Tallies (streams, rows, heads, 1 or 2, width) for queries (streams, rows, heads, key width).
 
     `adjust(products, *terms)` turns dot products (..., rows, heads, keys) into masked logits.
     """
@@ -33,7 +29,7 @@ def attend(
 
     def read(products: Tensor, values: Tensor, *terms: Tensor) -> Tensor:
         weights = adjust(products, *terms).softmax(-1)
-        return tally(weights.flatten(-3, -2), values).unflatten(-3, weights.shape[-3:-1])
+        return tally(weights.flatten(-3, -2), values, sharp).unflatten(-3, weights.shape[-3:-1])
 
     flat = queries.flatten(1, 2)
     if rows < TILE_ROWS or not queries.is_cpu:
@@ -44,13 +40,7 @@ def attend(
     tallies = []
     per_stream = (term.expand(streams, rows, -1, -1) for term in terms)
     for own_queries, own_keys, own_values, *own_terms in zip(flat, keys, values, *per_stream, strict=True):
-        tiles = _products(own_queries, own_keys, TILE_ROWS * heads)
+        tiles = (part @ own_keys.T for part in own_queries.split(TILE_ROWS * heads))
         for tile, *tile_terms in zip(tiles, *(term.split(TILE_ROWS) for term in own_terms), strict=True):
             tallies.append(read(tile.unflatten(0, (-1, heads)), own_values, *tile_terms))
     return torch.cat(tallies).unflatten(0, (streams, rows))
-
-
-def _products(queries: Tensor, keys: Tensor, tile: int) -> Iterable[Tensor]:
-    if PREFER_ONEDNN:
-        return linear(queries.to_mkldnn(), keys).to_dense().split(tile)
-    return (linear(part, keys) for part in queries.split(tile))

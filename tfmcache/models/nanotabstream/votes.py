@@ -1,22 +1,29 @@
-"""Stage 2: attention over earlier rows' labels, with a metric that the network picks for each query."""
+"""Stage 2: attention over earlier rows' labels, with a metric that the network picks for each query.
 
-from typing import NamedTuple
+Keys and queries have the same named parts. With x and x² in the keys, a dot product is a weighted distance.
+"""
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from tfmcache.models.config import NanoTabStreamSize
-from tfmcache.models.memory import Entry, Memory, join
-from tfmcache.models.nanotabstream.layers import BINS, mlp
-from tfmcache.models.nanotabstream.records import HORIZONS
-from tfmcache.models.nanotabstream.rows import TRAITS, Rows
-from tfmcache.models.nanotabstream.summary import BELIEFS, CONTEXT, REGRESSIONS
+from tfmcache.models.config import NanoTabStreamConfig
+from tfmcache.models.memory import Entry, Memory
+from tfmcache.models.nanotabstream import fits
+from tfmcache.models.nanotabstream.layers import Axis, Dense, Named, mlp, names, repeated, split, widths
+from tfmcache.models.nanotabstream.rows import DISTANCE_FLOOR, NEIGHBOURS, TRAITS, coordinates, traits
+from tfmcache.models.nanotabstream.summary import BELIEFS
 from tfmcache.models.nanotabstream.tally import attend
 from tfmcache.models.state import Field, Layout
 
-RECENT_ROWS = 512
 CLOCK_ROWS = 1024  # the unit of age in the long ring's keys
+LOG_WEIGHT_RANGE = (-12, 6)  # of a metric's terms: above it, rounding would decide the vote
+LEAST_POWER = 0.01  # the mask's bias is multiplied by a power, and must still hide its rows
+
+KEY_FITS = {
+    "long": ["linear_fit", "additive_fit"],
+    "recent": ["temporal_fit"],
+}  # a ring's heads compare these
+CORRECTED_FIT = {"long": "additive_fit", "recent": "temporal_fit"}  # and correct this one
 
 # Where untrained heads start, repeated if there are more heads. `focus` is how strongly a head prefers
 # relevant columns; the rest are log weights of the terms of its metric.
@@ -42,22 +49,47 @@ RECENT_START = {
 }
 
 
-class Votes(NamedTuple):
-    shares: Tensor  # (streams, rows, 3 * heads, classes): soft, sharp, and a regression plus its local error
-    concentration: Tensor  # (streams, rows, heads, 1)
+def _key_fits(config: NanoTabStreamConfig, ring: str) -> list[str]:
+    return [fit for fit in KEY_FITS[ring] if fit in fits.terms(config)]
 
 
-def layout(columns: int, classes: int, capacity: int) -> Layout:
-    recent = min(RECENT_ROWS, capacity)
-    return {
-        # A refresh rewrites the leading parts: the clock, the beliefs and the regressions' fits.
-        "long_keys": Field(
-            capacity, (1, BELIEFS, classes, classes, TRAITS, columns, columns, columns * BINS)
-        ),
-        "long_values": Field(capacity, (classes, classes)),
-        "recent_keys": Field(recent, (classes, classes, classes, *[columns] * 6)),
-        "recent_values": Field(recent, (classes, classes)),
+def _corrects(config: NanoTabStreamConfig, ring: str) -> bool:
+    return config.corrected_votes and CORRECTED_FIT[ring] in fits.terms(config)
+
+
+def experts(config: NanoTabStreamConfig) -> dict[str, Axis]:
+    heads = {
+        "long": config.long_heads * config.long_votes,
+        "recent": config.recent_heads * config.recent_votes,
     }
+    return {
+        f"{ring}_{kind}": count * is_on
+        for ring, count in heads.items()
+        for kind, is_on in {
+            "soft": True,
+            "sharp": config.sharp_votes,
+            "corrected": _corrects(config, ring),
+        }.items()
+    }
+
+
+def layout(config: NanoTabStreamConfig, columns: int, classes: int, capacity: int) -> Layout:
+    """The summary reads the long ring too, so that one stays even if no head votes over it."""
+    long = {"traits": len(TRAITS) * config.probe, "level": columns, "level_squares": columns}
+    if config.long_votes:
+        refreshed = {"clock": 1, "beliefs": BELIEFS * config.drift_trust}
+        refreshed |= dict.fromkeys(_key_fits(config, "long"), classes)
+        long = refreshed | long | {"bins": columns * config.bins * config.key_bins}
+    values = {"labels": classes, "fit": classes * (config.long_votes and _corrects(config, "long"))}
+    fields = {"long_keys": Field(capacity, widths(long)), "long_values": Field(capacity, widths(values))}
+    if config.recent_votes:
+        keys = dict.fromkeys(_key_fits(config, "recent"), classes)
+        keys |= dict.fromkeys(["last_label", "label_before"] * config.last_labels, classes)
+        keys |= {name + power: columns for power in ("", "_squares") for name in coordinates(config)}
+        values = {"labels": classes, "fit": classes * _corrects(config, "recent")}
+        rows = min(config.recent_rows, capacity)
+        fields |= {"recent_keys": Field(rows, keys), "recent_values": Field(rows, widths(values))}
+    return fields
 
 
 def root(probabilities: Tensor) -> Tensor:
@@ -65,150 +97,211 @@ def root(probabilities: Tensor) -> Tensor:
     return (probabilities + 1e-4).sqrt() - 1e-2
 
 
-def _coordinates(rows: Rows) -> Tensor:
-    return torch.cat([rows.level, rows.step, rows.deviation], -1)
+def key_parts(config: NanoTabStreamConfig, rows: Named, memory: Memory) -> Named:
+    """The parts of a row's keys that do not depend on its label, each (streams, rows, width)."""
+    parts = rows | {"bins": rows["bins"].flatten(2)}
+    for name in coordinates(config) if config.recent_votes else ["level"]:
+        # Less one, so that a missing cell (all zeros) lies at a typical distance.
+        parts[f"{name}_squares"] = rows[name] * rows[name] - rows["present"]
+    if "fits" in rows:
+        parts |= zip(fits.terms(config), root(rows["fits"]).unbind(2), strict=True)
+    if config.last_labels:
+        parts["last_label"], parts["label_before"], _ = rows["last_labels"].unbind(2)
+    if config.long_votes:
+        clock = (memory.position() - memory.state["refreshed_at"][:, 0]).float() / CLOCK_ROWS
+        parts["clock"] = clock.expand(*rows["level"].shape[:2])[..., None]
+        parts["beliefs"] = clock.new_zeros(*rows["level"].shape[:2], BELIEFS)  # a new row is fully trusted
+    return parts
 
 
-def entries(rows: Rows, fits: Tensor, clock: Tensor) -> dict[str, Entry]:
-    """What a row leaves in each ring. With x and x² in the keys, a dot product is a weighted distance."""
-    roots, coordinates = root(fits), _coordinates(rows)
-    # Less one, so that a missing cell (all zeros) lies at a typical distance.
-    squares = coordinates * coordinates - torch.cat([rows.present] * 3, -1)
-    clock = clock.expand(*fits.shape[:2])[..., None]
-    leading = [clock, *[torch.zeros_like(clock)] * BELIEFS, roots[:, :, :2].flatten(2)]
-    cells = [rows.level, squares[..., : rows.level.shape[-1]], rows.bins.flatten(2)]
-    recent = [roots[:, :, 2], rows.last_labels[:, :, :2].flatten(2), coordinates, squares]
-    return {
-        "long_keys": lambda labels: join(torch.cat(leading, -1), rows.traits(labels), torch.cat(cells, -1)),
-        "long_values": lambda labels: join(labels, fits[:, :, 1]),
-        "recent_keys": lambda _: torch.cat(recent, -1),
-        "recent_values": lambda labels: join(labels, fits[:, :, 2]),
-    }
+def entries(config: NanoTabStreamConfig, rows: Named, parts: Named, fields: Layout) -> dict[str, Entry]:
+    """What a row leaves in each ring."""
+
+    def long_keys(labels: Tensor) -> Tensor:
+        return fields["long_keys"].join(parts | {"traits": traits(rows, labels)} if config.probe else parts)
+
+    def values(ring: str) -> Entry:
+        field = fields[f"{ring}_values"]
+        fit = {"fit": _corrected_fit(config, rows, ring)} if "fit" in field.widths else {}
+        return lambda labels: field.join(fit | {"labels": labels})
+
+    found: dict[str, Entry] = {"long_keys": long_keys, "long_values": values("long")}
+    if config.recent_votes:
+        found |= {
+            "recent_keys": lambda _: fields["recent_keys"].join(parts),
+            "recent_values": values("recent"),
+        }
+    return found
+
+
+def _corrected_fit(config: NanoTabStreamConfig, rows: Named, ring: str) -> Tensor:
+    return rows["fits"][:, :, list(fits.terms(config)).index(CORRECTED_FIT[ring])]
 
 
 class Metric(nn.Module):
-    """For each head: three weights per column, weights for the other terms, and some signed ones."""
+    """For each head, the weight of each term: one per column, a single positive one, or signed ones."""
 
     def __init__(
-        self, start: dict[str, list[float]], heads: int, signed: int, size: NanoTabStreamSize
+        self,
+        config: NanoTabStreamConfig,
+        start: dict[str, list[float]],
+        heads: int,
+        per_column: list[str],
+        positive: list[str],
+        signed: dict[str, Axis],
     ) -> None:
         super().__init__()
-        table = torch.tensor(list(start.values()))
-        table = table[:, torch.arange(heads) % table.shape[1]].T  # (heads, terms)
-        self.heads, self.splits = heads, [3, len(start) - 4, signed]
-        self.per_column = nn.Linear(size.cell_width + 1, heads * 3, bias=False)
-        self.per_row = nn.Linear(size.row_width, heads * sum(self.splits))
-        with torch.no_grad():
-            self.per_column.weight.mul_(0.1)[:, -1] = table[:, 0].repeat_interleave(3)
-            self.per_row.weight.mul_(0.1)
-            self.per_row.bias.copy_(pad(table[:, 1:], (0, signed)).flatten())
+        self.heads, self.column_terms, self.signed = heads, per_column, widths(signed)
+        self.positive = {"columns": len(per_column)} | dict.fromkeys(positive, 1)
+        terms = [*per_column, *positive, *names(signed)]
+        cell = {"cell": config.cell_width, "relevance": 1}
+        self.per_column = Dense(cell, repeated(heads, per_column), bias=False)
+        self.per_row = Dense(config.row_width, repeated(heads, terms))
 
-    def forward(self, cells: Tensor, row: Tensor, present: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(streams, rows, heads, 3, columns), then twice (streams, rows, heads, terms)."""
+        def starts(terms: list[str]) -> Tensor:
+            rows = [start.get(term, [0.0]) for term in terms]
+            return torch.tensor([row[head % len(row)] for head in range(heads) for row in rows])
+
+        with torch.no_grad():
+            self.per_column.weight.mul_(0.1)[:, -1] = starts(["focus"] * len(per_column))
+            self.per_row.weight.mul_(0.1)
+            self.per_row.bias.copy_(starts(terms))
+
+    def forward(self, cells: Tensor, row: Tensor, present: Tensor) -> Named:
+        """Each is (streams, rows, heads, width), where a term per column is as wide as the row."""
         present = present[:, :, None]
         shares = (self.per_column(cells).transpose(-1, -2) + (present - 1) * 1e4).softmax(-1) * present
-        terms = self.per_row(row).unflatten(-1, (self.heads, -1))
-        sharpness, positive, _ = terms.clamp(-12, 6).exp().split(self.splits, -1)
-        signed = terms[..., sum(self.splits[:2]) :]
-        return shares.unflatten(2, (self.heads, 3)) * sharpness[..., None], positive, signed
+        logs = {"logs": sum(self.positive.values())}
+        terms = split(self.per_row(row).unflatten(-1, (self.heads, -1)), logs | self.signed)
+        terms |= split(terms["logs"].clamp(*LOG_WEIGHT_RANGE).exp(), self.positive)
+        columns = shares.unflatten(2, (self.heads, -1)) * terms["columns"][..., None]
+        return terms | dict(zip(self.column_terms, columns.unbind(3), strict=True))
 
 
 class VoteHeads(nn.Module):
-    def __init__(self, size: NanoTabStreamSize) -> None:
+    def __init__(self, config: NanoTabStreamConfig, situation: dict[str, Axis]) -> None:
+        """`situation` names the inputs that describe a row as a whole."""
         super().__init__()
-        self.width = size.cell_width
-        self.embed_cell = nn.Linear(6, size.cell_width)
-        situation = len(HORIZONS) * (1 + REGRESSIONS) + 2
-        inputs = 2 * size.cell_width + CONTEXT + REGRESSIONS + 3 + situation
-        self.embed_row = mlp(inputs, size.row_width, size.row_width)
-        self.row_to_cell = nn.Linear(size.row_width, size.cell_width)
-        self.refine_cell = mlp(size.cell_width, 2 * size.cell_width, size.cell_width)
-        self.distance = nn.Linear(size.cell_width + 1, 1)
-        nn.init.zeros_(self.distance.weight)
-        self.long = Metric(LONG_START, size.long_heads, BELIEFS + TRAITS, size)
-        self.recent = Metric(RECENT_START, size.recent_heads, 0, size)
+        self.config, width = config, config.cell_width
+        conditional = 2 * (config.pair_evidence and config.conditional_gains)
+        self.embed_cell = Dense({"conditional": conditional, "own": [*coordinates(config), "present"]}, width)
+        certainty: Axis = {"fits": list(fits.terms(config)), "neighbours": NEIGHBOURS * config.probe}
+        inputs: dict[str, Axis] = {"cell_mean": width, "cell_peak": width, "context": config.context_width}
+        inputs |= {"certainty": certainty, "isolation": config.probe}
+        self.embed_row = mlp(inputs | situation, config.row_width, config.row_width)
+        self.refines = config.cell_refinement and (config.long_votes or config.recent_votes)
+        if self.refines:
+            self.row_to_cell = Dense(config.row_width, width)
+            self.refine_cell = mlp(width, 2 * width, width)
+        if config.long_votes:
+            if config.distance_kernel:
+                self.distance = Dense({"cell": width, "relevance": 1}, 1)
+                nn.init.zeros_(self.distance.weight)
+            columns = ["level", *["same_bin", "like_bin"] * config.key_bins]
+            positive = ["clock", *_key_fits(config, "long"), *["power"] * config.distance_kernel]
+            signed: dict[str, Axis] = {
+                "beliefs": BELIEFS * config.drift_trust,
+                "traits": TRAITS * config.probe,
+            }
+            self.long = Metric(config, LONG_START, config.long_heads, columns, positive, signed)
+        if config.recent_votes:
+            positive = [
+                "age",
+                *["last_label", "label_before"] * config.last_labels,
+                *_key_fits(config, "recent"),
+            ]
+            self.recent = Metric(config, RECENT_START, config.recent_heads, coordinates(config), positive, {})
 
     def forward(
-        self, rows: Rows, fits: Tensor, situation: Tensor, rings: dict[str, Tensor], memory: Memory
-    ) -> tuple[Tensor, Votes, Votes]:
-        """The row's token (streams, rows, row_width), and the votes of the long and the recent ring."""
-        state = memory.state
-        looked_up = (rows.bins.transpose(1, 2) @ state["bin_table"]).transpose(1, 2)
-        cells, relevance, contrast = looked_up.split([self.width, 1, BINS], -1)
-        conditional = (state["conditions"] @ rows.bins).flatten(2) @ state["conditional_gain"]
-        conditional = (conditional.unflatten(-1, (2, -1)) + 1e-3).log() / 2 + 2
-        own = torch.stack([rows.level.abs(), rows.step.abs(), rows.deviation.abs(), rows.present], 2)
-        cells = cells + self.embed_cell(torch.cat([conditional, own], 2).transpose(-1, -2))
+        self, rows: Named, parts: Named, situation: Named, rings: Named, fields: Layout, memory: Memory
+    ) -> tuple[Tensor, Named]:
+        """The row's token (streams, rows, row_width), and the votes (streams, rows, heads, classes)."""
+        config, state, present = self.config, memory.state, rows["present"][..., None]
 
-        present = rows.present[..., None]
+        # A token for each cell, (streams, rows, columns, cell_width): its bins' tokens and its own sizes.
+        looked_up = fields["bin_table"].split(
+            (rows["bins"].transpose(1, 2) @ state["bin_table"]).transpose(1, 2)
+        )
+        own = [torch.stack([*(rows[name].abs() for name in coordinates(config)), rows["present"]], 2)]
+        if "conditions" in fields:
+            conditional = (state["conditions"] @ rows["bins"]).flatten(2) @ state["conditional_gain"]
+            own.insert(0, (conditional.unflatten(-1, (2, -1)) + 1e-3).log() / 2 + 2)
+        cells = looked_up["cell"] + self.embed_cell(torch.cat(own, 2).transpose(-1, -2))
+
+        # A token for the row, which the cells then see.
         active = cells.relu() * present
-        pooled = [active.sum(2) / present.sum(2).clamp_min(1), active.amax(2)]
-        certainty = torch.cat([fits, rows.neighbours], 2).square().sum(-1) * 2 - 1
-        context = state["context"].expand(-1, fits.shape[1], -1)
-        row = self.embed_row(torch.cat([*pooled, context, certainty, rows.isolation, situation], -1))
-        cells = torch.cat([self.refine_cell(cells + self.row_to_cell(row)[:, :, None]), relevance], -1)
-        roots = root(fits)[:, :, None]
-        long = self._read_long(cells, row, rows, roots, contrast, rings, memory)
-        recent = self._read_recent(cells, row, rows, roots, rings, memory)
-        return row, _votes(long, fits[:, :, 1:2]), _votes(recent, fits[:, :, 2:])
+        inputs = {"cell_mean": active.sum(2) / present.sum(2).clamp_min(1), "cell_peak": active.amax(2)}
+        inputs["context"] = state["context"].expand(-1, cells.shape[1], -1)
+        if answers := [rows[name] for name in ("fits", "neighbours") if name in rows]:
+            inputs["certainty"] = torch.cat(answers, 2).square().sum(-1) * 2 - 1
+        row = self.embed_row(rows | situation | inputs)
+        if self.refines:
+            cells = self.refine_cell(cells + self.row_to_cell(row)[:, :, None])
+        cells = torch.cat([cells, looked_up["relevance"]], -1)
+
+        # Each head's metric becomes a query, (streams, rows, heads, key width).
+        votes = {}
+        if config.long_votes:
+            terms = self.long(cells, row, rows["present"])
+            queries = _queries(terms, parts, ["level"], _key_fits(config, "long"))
+            if config.drift_trust:
+                queries["beliefs"] = terms["beliefs"] + 1 / BELIEFS
+            if config.key_bins:
+                same = terms["same_bin"][..., None] * rows["bins"][:, :, None]
+                queries["bins"] = (
+                    same - terms["like_bin"][..., None] * looked_up["contrast"][:, :, None]
+                ).flatten(3)
+            sums = self._read_long(queries, cells, rows, rings, fields["long_keys"], memory)
+            votes |= self._votes("long", sums, rows, fields)
+        if config.recent_votes:
+            terms = self.recent(cells, row, rows["present"])
+            matched = [*_key_fits(config, "recent"), *["last_label", "label_before"] * config.last_labels]
+            query = fields["recent_keys"].join(_queries(terms, parts, coordinates(config), matched))
+            nearness = (memory.bias("recent_keys") - (memory.ages("recent_keys") + 1).log())[:, :, None]
+            ring, power = (rings["recent_keys"], rings["recent_values"]), terms["age"] + LEAST_POWER
+            sums = attend(query, *ring, config.sharp_votes, torch.addcmul, power, nearness)
+            votes |= self._votes("recent", sums, rows, fields)
+        return row, votes
 
     def _read_long(
-        self,
-        cells: Tensor,
-        row: Tensor,
-        rows: Rows,
-        roots: Tensor,
-        contrast: Tensor,
-        rings: dict[str, Tensor],
-        memory: Memory,
+        self, queries: Named, cells: Tensor, rows: Named, rings: Named, field: Field, memory: Memory
     ) -> Tensor:
-        columns, terms, signed = self.long(cells, row, rows.present)
-        level, same_bin, like_bin = columns.unbind(3)
-        clock, fit_terms, power = terms.split([1, 2, 1], -1)
-        beliefs, traits = signed.split([BELIEFS, TRAITS], -1)
-        bins = same_bin[..., None] * rows.bins[:, :, None] - like_bin[..., None] * contrast[:, :, None]
-        leading = [
-            clock,
-            beliefs + 1 / BELIEFS,
-            (fit_terms[..., None] * roots[:, :, :, :2]).flatten(3),
-            traits,
-        ]
-        own_level = rows.level[:, :, None]
-        queries = torch.cat([*leading, 2 * level * own_level, -level, bins.flatten(3)], -1)
-
+        query, bias = field.join(queries), memory.bias("long_keys")[:, :, None]
+        ring = rings["long_keys"], rings["long_values"], self.config.sharp_votes
+        if not self.config.distance_kernel:
+            return attend(query, *ring, torch.add, bias)
         # One more query measures a squared distance, of which every head takes its own power: a kernel
-        # with heavy tails and no bandwidth. Its floor is far above the rounding error.
-        weight = (2 * self.distance(cells).sigmoid() * rows.present[..., None]).transpose(2, 3)
-        offset = (weight * (1.005 * own_level * own_level + 1)).sum(-1, keepdim=True) + 0.05
-        before = sum(int(part.shape[-1]) for part in leading)
-        measure = pad(torch.cat([-2 * weight * own_level, weight], -1), (before, int(bins.shape[3]) * BINS))
-        bias = memory.bias("long_keys")[:, :, None]
-        keys, values = rings["long_keys"], rings["long_values"]
-        return attend(torch.cat([queries, measure], 2), keys, values, _add_power, offset, power + 0.01, bias)
-
-    def _read_recent(
-        self, cells: Tensor, row: Tensor, rows: Rows, roots: Tensor, rings: dict[str, Tensor], memory: Memory
-    ) -> Tensor:
-        columns, terms, _ = self.recent(cells, row, rows.present)
-        age, label_terms, fit_term = terms.split([1, 2, 1], -1)
-        labels = (label_terms[..., None] * rows.last_labels[:, :, None, :2]).flatten(3)
-        distance = [2 * columns.flatten(3) * _coordinates(rows)[:, :, None], -columns.flatten(3)]
-        queries = torch.cat([fit_term * roots[:, :, :, 2], labels, *distance], -1)
-        nearness = (memory.bias("recent_keys") - (memory.ages("recent_keys") + 1).log())[:, :, None]
+        # with heavy tails and no bandwidth. Its floor grows with the norm, as its rounding error does.
+        level = rows["level"][:, :, None]
+        weight = (2 * self.distance(cells).sigmoid() * rows["present"][..., None]).transpose(2, 3)
+        offset = (weight * (1.005 * level * level + 1)).sum(-1, keepdim=True) + DISTANCE_FLOOR
+        zeros = {name: level.new_zeros(*level.shape[:3], width) for name, width in field.widths.items()}
+        measure = field.join(zeros | {"level": -2 * weight * level, "level_squares": weight})
         return attend(
-            queries, rings["recent_keys"], rings["recent_values"], torch.addcmul, age + 0.01, nearness
+            torch.cat([query, measure], 2), *ring, _add_power, offset, queries["power"] + LEAST_POWER, bias
         )
+
+    def _votes(self, ring: str, sums: Tensor, rows: Named, fields: Layout) -> Named:
+        """sums is (streams, rows, heads, 1 or 2, width): the values by weights, and by squared weights."""
+        soft, *sharp = (fields[f"{ring}_values"].split(part) for part in sums.unbind(3))
+        votes = {"soft": soft["labels"]}
+        if sharp:
+            votes["concentration"] = sharp[0]["labels"].sum(-1, keepdim=True) + 1e-9
+            votes["sharp"] = sharp[0]["labels"] / votes["concentration"]
+        if "fit" in soft:
+            own = _corrected_fit(self.config, rows, ring)[:, :, None]
+            votes["corrected"] = (own + soft["labels"] - soft["fit"]).clamp(0, 1)
+        return {f"{ring}_{kind}": vote for kind, vote in votes.items()}
+
+
+def _queries(terms: Named, own: Named, distances: list[str], matched: list[str]) -> Named:
+    """Weighted squared distances in some parts of the keys, and weighted dot products in others."""
+    queries = terms | {name: terms[name] * own[name][:, :, None] for name in matched}
+    for name in distances:
+        queries |= {name: 2 * terms[name] * own[name][:, :, None], f"{name}_squares": -terms[name]}
+    return queries
 
 
 def _add_power(products: Tensor, offset: Tensor, power: Tensor, bias: Tensor) -> Tensor:
     logits, distance = products.split([int(power.shape[-2]), 1], -2)
     return torch.addcmul(logits, power, bias - (distance + offset).log())
-
-
-def _votes(sums: Tensor, fit: Tensor) -> Votes:
-    """sums is (streams, rows, heads, 2, 2 * classes): labels and fits, by weights and by squared weights."""
-    soft, fitted, sharp, _ = sums.flatten(3).split([fit.shape[-1]] * 4, -1)
-    concentration = sharp.sum(-1, keepdim=True) + 1e-9
-    return Votes(
-        torch.cat([soft, sharp / concentration, (fit + soft - fitted).clamp(0, 1)], 2), concentration
-    )

@@ -1,0 +1,124 @@
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from tfmcache.errors import InputError
+from tfmcache.models import build_model
+from tfmcache.models.checkpoint import load_checkpoint, save_checkpoint
+from tfmcache.models.config import ModelConfig, NanoTabStreamConfig
+from tfmcache.models.nanotabstream.regression import fit_softmax
+from tfmcache.serving.replay import Replay
+from tfmcache.serving.stream import CachedStream
+
+SWITCHES = [field.name for field in fields(NanoTabStreamConfig) if field.default is True]
+# What each switch removes from the state: a field, or a part of one. The others hold weights only.
+REMOVES = {
+    "changes": {"lags/squares", "recent_keys/step", "history/deviation", "coefficients/step"},
+    "last_labels": {"lags/labels", "recent_keys/last_label", "history/last_label"},
+    "probe": {"probe_keys", "probe_values", "long_keys/traits"},
+    "drift_trust": {"long_keys/beliefs"},
+    "pair_evidence": {"conditions", "conditional_gain"},
+    "conditional_gains": {"conditions", "conditional_gain"},
+    "linear_fit": {"coefficients/linear", "long_keys/linear_fit", "history/linear"},
+    "additive_fit": {"coefficients/bins", "long_keys/additive_fit", "long_values/fit"},
+    "temporal_fit": {"coefficients/step", "recent_keys/temporal_fit", "history/step"},
+    "surprise": {"surprises"},
+    "long_votes": {"long_keys/clock", "long_keys/bins", "refreshed_at"},
+    "key_bins": {"long_keys/bins", "bin_table/contrast"},
+    "recent_votes": {"recent_keys", "recent_values"},
+    "corrected_votes": {"long_values/fit", "recent_values/fit"},
+    "records": {"records"},
+}
+VARIANTS = {name: {name: False} for name in SWITCHES} | {
+    "one expert": dict.fromkeys(SWITCHES, False) | {"class_shares": True},
+    "votes alone": dict.fromkeys(SWITCHES, False) | {"long_votes": True, "recent_votes": True},
+    "other sizes": {"bins": 5, "top_columns": 2, "horizons": [4, 9], "lag_rows": 5, "recent_rows": 7},
+}
+
+
+def model_with(window=24, **options):
+    torch.manual_seed(0)
+    return build_model(ModelConfig(window=window, nanotabstream=NanoTabStreamConfig(**options)))
+
+
+def saved(model, folder):
+    save_checkpoint(model, path := folder / "model.safetensors", {})
+    return path
+
+
+def state_names(model):
+    layout = model.layout(4, 4, 24)
+    return {*layout, *(f"{name}/{part}" for name, field in layout.items() for part in field.widths)}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_replays_as_it_is_served(variant, drawn, tmp_path):
+    checkpoint, (x, y) = saved(model_with(**VARIANTS[variant]), tmp_path), drawn(60)
+    x[::7, 1] = np.nan
+    stream, served = CachedStream(checkpoint), np.zeros((len(y), y.max() + 1))
+    for row in range(len(y)):
+        answer = stream.predict(x[row], 0)
+        served[row, : len(answer)] = answer
+        stream.learn(x[row], y[row])
+    assert served[30:].std(0).min() > 1e-3
+    np.testing.assert_allclose(Replay(checkpoint).feed(x, y), served, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_stage_that_is_off_leaves_no_state_and_no_weights(switch):
+    full, reduced = model_with(), model_with(**{switch: False})
+    assert REMOVES.get(switch, set()) <= state_names(full) - state_names(reduced)
+    assert sum(p.numel() for p in reduced.parameters()) < sum(p.numel() for p in full.parameters())
+
+
+def test_a_model_with_no_expert_is_refused():
+    with pytest.raises(InputError, match="at least one expert"):
+        model_with(**dict.fromkeys(SWITCHES, False))
+
+
+def test_bins_need_not_be_stored_for_the_summary_to_find_them(drawn, tmp_path):
+    shipped, (x, y) = load_checkpoint().model, drawn(256)
+    x[::7, 1] = np.nan
+    tables = []
+    for key_bins in (True, False):
+        model = model_with(256, key_bins=key_bins)
+        model.start_from(shipped)
+        (replay := Replay(saved(model, tmp_path))).feed(x, y)
+        tables.append(replay.state["coefficients"])
+    torch.testing.assert_close(*tables, atol=1e-3, rtol=0)
+
+
+def test_new_inputs_and_wider_layers_start_with_no_effect(drawn, tmp_path):
+    small, (x, y) = model_with(surprise=False, conditional_gains=False), drawn(60)
+    expected = Replay(saved(small, tmp_path)).feed(x, y)
+    large = model_with(row_width=120, cell_width=40)
+    large.start_from(small)
+    np.testing.assert_allclose(Replay(saved(large, tmp_path)).feed(x, y), expected, atol=1e-4)
+
+
+def test_experts_keep_their_weights_when_others_leave():
+    shipped = load_checkpoint().model
+    fewer = build_model(replace(shipped.config, nanotabstream=NanoTabStreamConfig(long_votes=False)))
+    fewer.start_from(shipped)
+    gone, kept = 3 * shipped.stages.long_heads, sum(fewer.mixer.experts.values())
+    assert torch.equal(fewer.mixer.gates.weight[:kept], shipped.mixer.gates.weight[gone : gone + kept])
+
+
+def test_the_solver_reaches_the_optimum_of_a_reference():
+    random = np.random.default_rng(0)
+    x, weights, penalty = random.normal(size=(300, 5)), random.uniform(0.2, 2, 300), 2.0
+    y = (x @ random.normal(size=(5, 3)) + random.gumbel(size=(300, 3))).argmax(1)
+    reference = LogisticRegression(C=1 / penalty, tol=1e-8).fit(x, y, weights).predict_proba(x)
+
+    features = torch.tensor(np.c_[np.ones(300), x].T).float()[None]
+    labels = torch.eye(4)[y].T[None]  # with a class that no row has
+    penalties = torch.tensor([[[1e-3, *[penalty] * 5]]])
+    for steps, error in ((5, 0.05), (40, 1e-3)):
+        found, logits = fit_softmax(
+            features, labels, torch.tensor(weights).float()[None, None], penalties, steps
+        )
+        for probabilities in (logits[0].softmax(0)[:3], (found @ features)[0, :3].softmax(0)):
+            np.testing.assert_allclose(probabilities.T, reference, atol=error)
