@@ -1,8 +1,11 @@
-"""Run a wandb sweep file locally: `python sweep.py NAME [key=value ...]`. See docs/sweeps.md."""
+"""Run a wandb sweep here, offline: python sweep.py NAME [key=value ...]"""
 
+import sys
+from functools import partial
 from pathlib import Path
 
-from tfmcache.evaluation.sweeps.command import main
+from tfmcache.cli import run_command
+from tfmcache.evaluation.sweeps.run import main
 
 if __name__ == "__main__":
-    main(Path(__file__).parent / "configs" / "sweeps")
+    sys.exit(run_command(partial(main, Path(__file__).parent / "configs" / "sweeps")))

@@ -1,10 +1,11 @@
-# Memory policies of a re-encoding learner, and the selector over several sizes, across agr_a's first drift.
-learners: [reencode, selector]
-streams: [agr_a]
-limit: 10000
-vary: {memory: [fifo, dual_fifo, cure], budget: [250, 1000]}
-queries: [20]  # one pass over the context answers twenty rows
+# Memory policies of a re-encoding learner, by budget and stream.
+learners: [reencode]
+streams: [noaa, agr_a, tree_r]
+limit: 12000  # past the first drift of agr_a, and two of tree_r
+vary: {memory: [fifo, dual_fifo, cure], budget: [100, 250, 500, 1000]}
+queries: 20  # one pass over the context answers twenty rows
 measures: [scores, timing, recovery]
 reports:
-  memory: {kind: summary, metrics: [accuracy, ms_per_row]}
-  memory_recovery: {kind: pivot, metric: recovery_rows, columns: drift, digits: 0}
+  memory: {kind: pivot, metric: accuracy}
+  memory_curves: {kind: lines, x: budget, metric: accuracy, xscale: log}
+  memory_recovery: {kind: pivot, metric: recovery_rows, columns: drift, digits: 0, where: {stream: [agr_a]}}

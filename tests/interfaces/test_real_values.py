@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfmcache import StreamClassifier
+from tfmcache import StreamClassifier, StreamPool
 from tfmcache.errors import InputError
 
 
@@ -146,11 +146,15 @@ def test_labels_may_arrive_out_of_order_and_stay_after_leaving_the_window():
     assert set(model.predict_proba_one({"x": 0})) == {y for _, y in rows}
 
 
-def test_a_prediction_does_not_depend_on_its_batch():
-    model = StreamClassifier()
-    answers(signs(60), model)
-    together = model.predict_proba_many(pd.DataFrame({"x": [1e9, 0.3]}))
-    assert together.iloc[1].to_dict() == model.predict_proba_one({"x": 0.3})
+def test_a_prediction_does_not_depend_on_the_other_streams_in_its_batch():
+    pool, names = StreamPool(), ["contrary", "plain"]
+    for name in names:
+        pool.open(name)
+    for x, y in signs(60):
+        pool.learn(names, [{"x": 1e6 * x["x"]}, x], [not y, y])
+    [alone] = pool.predict(["plain"], [{"x": 0.8}])
+    contrary, together = pool.predict(names, [{"x": 8e5}, {"x": 0.8}])
+    assert together == pytest.approx(alone, abs=1e-4) and together[True] > 0.5 > contrary[True]
 
 
 def test_a_thousand_classifiers_share_their_weights():

@@ -60,6 +60,28 @@ def test_ranks_use_the_exact_two_sided_test_with_holms_correction():
     assert ranks.p_holm.iloc[1:].tolist() == pytest.approx([4 / 2**6] * 2)
 
 
+def test_holms_correction_keeps_the_order_and_stays_below_one():
+    assert tables._holm([0.04, 0.01, 0.6, 0.03, 0.7]).tolist() == pytest.approx([0.12, 0.05, 1, 0.12, 1])
+
+
+def test_paired_intervals_are_scipys():
+    from scipy.stats import ttest_rel
+
+    ours, theirs = [0.6, 0.75, 0.9, 0.83], [0.58, 0.7, 0.91, 0.8]
+    low, high = ttest_rel(ours, theirs).confidence_interval()
+    found = tables.paired(tidy({"arf": theirs, "ours": ours}), ["accuracy"], against="arf").accuracy
+    assert found.to_dict() == {"ARF": "0.7475", "ours": f"{(low + high) / 2:+.4f} ± {(high - low) / 2:.4f}"}
+
+
+def test_oracles_choose_in_hindsight():
+    cells = product(learner=["a"], stream=["s"], budget=[1, 2], since_drift=[0, 1, 2, 3, 4])
+    table = pd.DataFrame(cells).assign(metric="near_drift_accuracy", value=[9, 1, 0, 1, 0, 9, 0, 1, 0, 0.8])
+    found = tables.oracles(table, {"after": [0, 4]}).after
+    assert found.iloc[2:].to_dict() == pytest.approx(
+        {"best fixed size": 0.5, "oracle with one switch": 0.7, "oracle per window": 0.95}
+    )
+
+
 def test_the_cost_of_queries_is_recovered():
     queries = np.array([1, 10, 100])
     table = pd.DataFrame(

@@ -1,15 +1,18 @@
 """The peers, the memories and the re-encoding wrapper."""
 
 import shutil
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Task
-from tfmcache.evaluation.learners.memories import Cure, DualFifo, Fifo, Row
-from tfmcache.evaluation.learners.reencoding import Reencoding, Selector
+from tfmcache.evaluation.learners.memories import Cure, DualFifo, Example, Fifo
+from tfmcache.evaluation.learners.reencoding import Reencoding, Selector, SizeVote
 from tfmcache.evaluation.learners.registry import find_recipe
 from tfmcache.evaluation.learners.simple import CosineVote
 from tfmcache.evaluation.prequential import prequential, task_of
@@ -32,6 +35,7 @@ def hits(learner, stream):
     ("name", "package", "options"),
     [
         ("cosine_vote", "numpy", {}),
+        ("logistic", "river", {}),
         ("river_arf", "river", {"n_models": 3}),
         ("extra_trees", "sklearn", {"n_estimators": 3}),
         *[(name, "samlb", {}) for name in ("asml", "evoautoml", "oaml")],
@@ -45,7 +49,7 @@ def hits(learner, stream):
 def test_each_peer_learns_a_threshold(name, package, options):
     pytest.importorskip(package)
     stream = threshold_stream(400)
-    learner = find_recipe(name).with_options(**options).build(task_of(stream))
+    learner = find_recipe(name, options).build(task_of(stream))
     assert hits(learner, stream)[250:].mean() > 0.85
 
 
@@ -71,6 +75,13 @@ def test_where_moa_gives_no_answer_the_class_frequencies_do(monkeypatch):
     assert learner.predict(np.zeros(1)).tolist() == [0.25, 0.75]
 
 
+@pytest.mark.parametrize("kind", ["MultinomialNB", "BernoulliNB", "ComplementNB"])
+def test_naive_bayes_reads_words(kind):
+    texts = ["Win a prize now", "see you at home", "a PRIZE, win", "home soon, see"] * 10
+    stream = Stream.encode("texts", pd.DataFrame({"body": texts}), [1, 0] * 20)
+    assert hits(find_recipe("naive_bayes", {"kind": kind}).build(task_of(stream)), stream)[10:].all()
+
+
 def test_the_drift_gate_speeds_up_recovery():
     stream = threshold_stream(900, flip=600)
     gated, ungated = (hits(CosineVote(task_of(stream), gate=gate), stream)[600:].mean() for gate in (0.15, 2))
@@ -85,7 +96,7 @@ def test_the_cosine_vote_survives_missing_and_constant_columns():
 
 def kept(memory, rows):
     for value, *rest in rows:
-        memory.add(Row(np.array([float(value)]), *rest))
+        memory.add(Example(np.array([float(value)]), *rest))
     return [row.x[0] for row in memory.rows()]
 
 
@@ -132,6 +143,31 @@ def test_reencoding_places_probabilities_by_class_and_records_their_entropy():
     assert learner.predict(np.ones(1)).tolist() == [0, 0.5, 0, 0.5]
     learner.learn(np.ones(1), 1)
     assert learner.memory.rows()[-1].uncertainty == pytest.approx(np.log(2) / np.log(4))
+
+
+def test_most_sizes_outvote_one_that_is_sure():
+    vote = SizeVote(Task(columns=1, classes=2), estimator=BAYES)
+    [answer] = vote.combine(np.array([[[0.4, 0.6]], [[0.4, 0.6]], [[1.0, 0.0]]]))
+    assert answer.argmax() == 1 and answer.sum() == pytest.approx(1)
+
+
+def test_drift_resilient_tabpfn_is_told_each_rows_time(monkeypatch):
+    model = mock.Mock(classes_=[0, 1], predict_proba=mock.Mock(return_value=[[0.5, 0.5]]))
+    monkeypatch.setitem(sys.modules, "tabpfn.best_models", mock.Mock(get_best_tabpfn=lambda *_, **__: model))
+    stream = Stream("cycle", np.zeros((9, 1)), np.arange(9) % 2)
+    prequential(find_recipe("dr_tabpfn", {"budget": 3}).build(task_of(stream, delay=2)), stream, delay=2)
+    calls = (model.fit.call_args, model.predict_proba.call_args)
+    assert [call.kwargs["additional_x"]["dist_shift_domain"].tolist() for call in calls] == [[3, 4, 5], [8]]
+
+
+def test_tabfm_goes_to_a_gpu_unless_told_otherwise(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tabfm", tabfm := mock.Mock())
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    for options in ({}, {"device": "cuda:1"}, {"device": "cpu"}):
+        find_recipe("tabfm", options).build(Task(columns=1, classes=2))
+    loads = tabfm.tabfm_v1_0_0_pytorch.load.call_args_list
+    assert [load.kwargs["device"] for load in loads] == ["cuda:0", "cuda:1", "cpu"]
 
 
 def test_the_selector_leaves_a_stale_memory():

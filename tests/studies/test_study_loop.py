@@ -1,5 +1,7 @@
 """The prequential loop and what is measured from its trace."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -31,8 +33,8 @@ class Witness(Learner):
 
 
 class Echo(Replayer):
-    def feed(self, x, y):
-        return np.eye(3)[y]
+    def replay(self, stream):
+        return iter(np.array_split(np.eye(4)[stream.y], 3))
 
 
 @pytest.mark.parametrize(("delay", "queries"), [(0, 1), (3, 1), (0, 4), (6, 4), (50, 1)])
@@ -43,8 +45,17 @@ def test_a_row_is_answered_only_from_labels_that_have_arrived(delay, queries):
     assert witness.learned == list(enumerate(stream.y))[: max(22 - delay, 0)]
 
 
+def test_labels_may_overtake_each_other():
+    stream, witness = replace(numbered(5), arrivals=np.array([4, 2, 9, 4, 5])), Witness()
+    prequential(witness, stream)
+    assert witness.known_when_asked == [0, 0, 1, 1, 3]
+    assert [row for row, _ in witness.learned] == [1, 0, 3, 4]
+    with pytest.raises(InputError, match="row-by-row"):
+        prequential(Echo(), stream)
+
+
 def test_a_replayer_answers_every_row_in_order():
-    stream = numbered(5000)
+    stream = numbered(50)
     assert (prequential(Echo(), stream)["probabilities"].argmax(1) == stream.y).all()
     with pytest.raises(InputError, match="row-by-row"):
         prequential(Echo(), stream, queries=2)
@@ -83,5 +94,12 @@ def test_times_leave_out_the_warm_up():
     trace = {"y": np.zeros(200), "seconds": np.repeat([1.0, 0.002], 100), "cpu_seconds": np.array(1.0)}
     times = {row["metric"]: row["value"] for row in measures.timing(measures.Pass(trace, queries=10))}
     assert times == pytest.approx(
-        {"cpu_ms_per_row": 5, "ms_per_row": 2, "median_ms": 2, "p99_ms": 2, "call_ms": 20}
+        {
+            "cpu_ms_per_row": 5,
+            "ms_per_row": 2,
+            "median_ms": 2,
+            "p99_ms": 2,
+            "call_ms": 20,
+            "usd_per_million_rows": 0,
+        }
     )

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tfmcache.errors import InputError
@@ -40,6 +41,25 @@ def test_generated_streams_give_the_papers_baselines(name):
 @pytest.mark.parametrize("name", ["electricity", "noaa"])
 def test_real_streams_give_the_papers_baselines(name):
     assert figures(load_stream(name, FILES)) == pytest.approx(PAPER[name], abs=5e-4)
+
+
+@pytest.mark.parametrize("name", ["val_lattice", "val_species"])
+def test_the_suite_has_a_hundred_classes(name):
+    assert load_stream(name).y.max() == 99
+
+
+def test_the_suite_has_a_rare_class_and_concepts_that_return_on_new_rows():
+    assert load_stream("val_rare").y.mean() == pytest.approx(0.01)
+    stream = load_stream("val_returning")
+    assert len(np.unique(stream.x, axis=0)) == 30_000 and len(set(np.diff(stream.drifts))) == 8
+
+
+def test_identifiers_stay_text_in_raw_rows_and_carry_the_label():
+    stream = load_stream("val_ratings")
+    rows = pd.DataFrame(x | {"y": y} for x, y in stream.rows())
+    assert rows.user.str.startswith("u").all() and rows.user.nunique() > 4000
+    earlier = rows.groupby("user").y.shift()
+    assert earlier.corr(rows.y) > 0.05
 
 
 def test_any_file_in_the_folder_is_a_stream(tmp_path):

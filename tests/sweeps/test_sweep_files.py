@@ -5,11 +5,9 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args, load_sweep_
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench.command import parse_arguments
-from tfmcache.evaluation.sweeps.files import load_sweep
-from tfmcache.evaluation.sweeps.programs import PROGRAMS
-from tfmcache.evaluation.sweeps.trial import TrialConfig
+from tfmcache.evaluation.sweeps.run import load_sweep
+from tfmcache.evaluation.sweeps.trial import Trial
 from tfmcache.models import build_model
-from tfmcache.overrides import parse_overrides
 from tfmcache.training.config import load_config
 
 FILES = sorted((Path(__file__).parents[2] / "configs" / "sweeps").glob("*.yaml"))
@@ -27,23 +25,27 @@ def agents_arguments(path, cell):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_local_command_lines_are_the_agents_and_the_program_takes_them(path):
     sweep = load_sweep(path)
-    assert load_sweep_config(path).keys() <= WANDB_KEYS and sweep.program in PROGRAMS
-    cells = sweep.cells()
+    assert load_sweep_config(path).keys() <= WANDB_KEYS
+    cells = sweep.cells
     assert [sweep.command_line(cell) for cell in cells] == [agents_arguments(path, cell) for cell in cells]
     for cell in (cells[0], cells[-1]):
         line = sweep.command_line(cell)
         if sweep.program == "serve_bench.py":
             assert parse_arguments(line).budgets == str(cell["budgets"])
             continue
-        config = load_config(line) if sweep.program == "train.py" else parse_overrides(TrialConfig, line)
-        assert config.model == Path(cell.pop("config")).stem
-        assert {key: getattr(config, key) for key in cell} == cell  # null and booleans among them
+        if sweep.program == "train.py":
+            settings = vars(load_config(line))
+        else:
+            trial = Trial([*line, "stream=sine"])
+            settings = vars(trial.training.config) | vars(trial.config) | {"stream": cell["stream"]}
+        plain = {key: value for key, value in cell.items() if key != "config" and "." not in key}
+        assert {key: settings[key] for key in plain} == plain  # null and booleans among them
 
 
 def test_an_override_fixes_a_parameter_or_makes_an_axis():
-    sweep = load_sweep(Path("configs/sweeps/masks.yaml"), ["mask=causal", "config=a.yaml", "lr=[0.1,0.2]"])
-    assert [(cell["mask"], cell["seed"], cell["lr"]) for cell in sweep.cells()] == [
-        ("causal", seed, lr) for seed in (0, 1) for lr in (0.1, 0.2)
+    sweep = load_sweep(Path("configs/sweeps/optimizer.yaml"), ["optimizer=muon", "lr=[0.1,0.2]"])
+    assert [(cell["optimizer"], cell["seed"], cell["lr"]) for cell in sweep.cells] == [
+        ("muon", seed, lr) for lr in (0.1, 0.2) for seed in (0, 1)
     ]
 
 
@@ -52,8 +54,8 @@ def test_an_override_fixes_a_parameter_or_makes_an_axis():
     [
         ("{program: train.py, method: bayes, parameters: {}}", "method: grid"),
         ("{program: train.py, method: grid, parameters: {lr: {min: 0, max: 1}}}", "lr needs a value"),
-        ("{program: train.py, method: grid, parameters: {}, command: [python]}", "has no"),
-        ("{program: a, method: grid, parameters: {}, command: ['${program}', '${args_json}']}", "must pass"),
+        ("{program: train.py, method: grid, parameters: {}, command: [python]}", "must have"),
+        ("{program: a, method: grid, parameters: {}, command: ['${program}', '${args_json}']}", "must have"),
         ("{program: [", "is not YAML"),
     ],
 )

@@ -5,8 +5,9 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,57 +15,53 @@ from tqdm import tqdm
 
 from tfmcache.atomic import write_atomically
 
-Cell = dict[str, Any]  # one value per axis; these become the table's first columns
+Axes = dict[str, Any]  # a cell's value on each axis; these become the table's first columns
 Result = Mapping[str, Any]  # numbers and numeric arrays by name
 Measurement = dict[str, Any]  # "metric" and "value", and any coordinates such as "row"
 
 
-def product(**axes: Sequence[Any]) -> list[Cell]:
-    """Every combination, the last axis changing fastest.
-
-    >>> product(mask=["causal"], seed=[0, 1])
-    [{'mask': 'causal', 'seed': 0}, {'mask': 'causal', 'seed': 1}]
-    """
+def product(**axes: Sequence[Any]) -> list[Axes]:
+    """Every combination, the last axis changing fastest."""
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def scalars(cell: Cell, result: Result) -> Iterable[Measurement]:
-    """Each number of a result as a metric of that name."""
-    return ({"metric": name, "value": float(value)} for name, value in result.items())
+def measurements(values: Mapping[str, Any], **coordinates: Any) -> list[Measurement]:
+    """Each number as a metric of its name."""
+    numbers = {name: np.float64(value) for name, value in values.items()}  # None becomes NaN
+    return [coordinates | {"metric": name, "value": value} for name, value in numbers.items()]
 
 
-def cell_path(folder: Path, identity: Any) -> Path:
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return folder / f"{digest[:20]}.npz"
+class Job(NamedTuple):
+    """The work of one cell."""
+
+    axes: Axes
+    identity: Any  # all that the result depends on, as JSON values
+    run: Callable[[], Result] | None  # None shows a kept result, and leaves a missing one out
+    measure: Callable[[Result], Iterable[Measurement]] = measurements  # so a new metric costs no rerun
+    redo: bool = False
 
 
-def _keep(path: Path, result: Result) -> None:
-    np.savez_compressed(content := io.BytesIO(), **result)
-    write_atomically(path, content.getvalue())  # an interrupted write must not pass for a finished cell
+def digest(identity: Any) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def run_grid(
-    cells: Sequence[Cell],
-    run: Callable[[Cell], Result],
-    folder: Path,
-    measure: Callable[[Cell, Result], Iterable[Measurement]] = scalars,
-    identity: Callable[[Cell], Any] = dict,
-    should_run: Callable[[Cell, bool], bool] = lambda cell, kept: not kept,
-) -> pd.DataFrame:
-    """One table row per measurement of each cell, whether it ran now or was kept in `folder`.
-
-    `identity` returns, as JSON values, all that a cell's result depends on. `measure` is applied to kept
-    results too, so a new metric costs no rerun. A cell that is neither kept nor run is left out.
-    """
+def run_jobs(jobs: Sequence[Job], folder: Path) -> pd.DataFrame:
+    """One table row per measurement of each job, whether it ran now or was kept in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     rows: list[dict[str, Any]] = []
-    for cell in (progress := tqdm(cells, unit="cell", disable=None)):
-        path = cell_path(folder, identity(cell))
-        if should_run(cell, path.exists()):
-            progress.set_postfix(cell)
-            _keep(path, run(cell))
+    for job in (progress := tqdm(jobs, unit="cell", disable=None)):
+        path = folder / f"{digest(job.identity)}.npz"
+        if job.run and (job.redo or not path.exists()):
+            progress.set_postfix(job.axes)
+            np.savez_compressed(content := io.BytesIO(), **job.run())
+            write_atomically(path, content.getvalue())
         if path.exists():
             with np.load(path) as kept:
-                rows += (cell | measurement for measurement in measure(cell, dict(kept)))
+                rows += (job.axes | measurement for measurement in job.measure(dict(kept)))
     columns = dict.fromkeys(name for row in rows for name in row if name not in ("metric", "value"))
     return pd.DataFrame(rows, columns=[*columns, "metric", "value"])
+
+
+def run_grid(cells: Sequence[Axes], run: Callable[[Axes], Result], folder: Path) -> pd.DataFrame:
+    """The plain case: a cell's numbers depend on its axes alone."""
+    return run_jobs([Job(cell, cell, partial(run, cell)) for cell in cells], folder)

@@ -62,11 +62,13 @@ def lines(
     table: pd.DataFrame,
     x: str,
     metric: str,
-    panel: str = "stream",
+    panel: str | None = None,
     xscale: str = "linear",
     yscale: str = "linear",
 ) -> Figure:
-    """A metric against an axis, one panel per value of `panel`; a band spans the seeds."""
+    """A metric against an axis, one panel per stream or value of `panel`; a band spans the seeds."""
+    filled = table[table.metric == metric].dropna(axis=1, how="all")
+    panel = panel or next((axis for axis in ("stream", "config") if axis in filled), "metric")
     rows = select(table, [metric], [x, panel])
     figure, panels = _panels(rows[panel].nunique())
     styles = _styles(rows)

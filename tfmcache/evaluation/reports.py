@@ -13,20 +13,14 @@ from tfmcache.evaluation import plots, tables
 
 Reports = Mapping[str, Mapping[str, Any]]  # file name -> "kind", filters and the arguments of that kind
 FILTERS = {"where": True, "without": False}
+TABLES = (tables.pivot, tables.summary, tables.paired, tables.beside_quoted, tables.ranks, tables.oracles)
 KINDS: dict[str, Callable[..., pd.DataFrame | Figure]] = {
-    "pivot": tables.pivot,
-    "summary": tables.summary,
-    "beside_quoted": tables.beside_quoted,
-    "ranks": tables.ranks,
-    "query_cost": tables.query_cost,
-    "lines": plots.lines,
-    "pareto": plots.pareto,
-    "boundaries": plots.boundaries,
+    make.__name__: make for make in (*TABLES, tables.query_cost, plots.lines, plots.pareto, plots.boundaries)
 }
 
 
 def _arguments(report: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in report.items() if key not in ("kind", *FILTERS)}
+    return {key: value for key, value in report.items() if key not in ("kind", "title", "optional", *FILTERS)}
 
 
 def check_reports(reports: Reports) -> None:
@@ -50,9 +44,9 @@ def _filtered(table: pd.DataFrame, report: Mapping[str, Any]) -> pd.DataFrame:
     return table
 
 
-def write_reports(table: pd.DataFrame, reports: Reports, folder: Path) -> list[Path]:
-    """Write NAME.md for each table, which is also printed, and NAME.png for each figure."""
-    written = []
+def write_reports(table: pd.DataFrame, reports: Reports, folder: Path) -> None:
+    """Write NAME.md for each table, which is also printed, NAME.png for each figure, and all as report.md."""
+    page = [f"# {folder.name}\n"]
     for name, report in reports.items():
         text, picture = folder / f"{name}.md", folder / f"{name}.png"
         for stale in (text, picture):
@@ -60,13 +54,15 @@ def write_reports(table: pd.DataFrame, reports: Reports, folder: Path) -> list[P
         try:
             made = KINDS[report["kind"]](_filtered(table, report), **_arguments(report))
         except tables.TooFewResults as error:
-            print(f"\n{name}: left out, since {error}")
+            if not report.get("optional"):
+                print(f"\n{name}: left out, since {error}")
             continue
+        page.append(f"## {report.get('title', name)}\n")
         if isinstance(made, Figure):
             made.savefig(picture, dpi=110)
-            written.append(picture)
+            page.append(f"![]({picture.name})\n")
         else:
-            text.write_text(tables.markdown(made), encoding="utf-8")
-            written.append(text)
+            page.append(tables.markdown(made))
+            text.write_text(page[-1], encoding="utf-8")
             print(f"\n{name}\n{made.to_string(float_format='{:.3f}'.format, na_rep='', index_names=False)}")
-    return written
+    (folder / "report.md").write_text("\n".join(page), encoding="utf-8")

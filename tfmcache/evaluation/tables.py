@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.learners.registry import LEARNERS
 
 
 class TooFewResults(InputError):
@@ -24,7 +25,9 @@ def select(table: pd.DataFrame, metrics: Sequence[str], apart: Sequence[str] = (
     ]:
         raise TooFewResults(f"the results hold no {', '.join(missing)}")
     axes = rows.drop(columns=["metric", "value", "seed", *apart], errors="ignore").dropna(axis=1, how="all")
-    named = [name for name in axes if name == "learner" or axes[name].nunique(dropna=False) > 1]
+    named = [name for name in axes if axes[name].nunique(dropna=False) > 1]
+    if "learner" in axes and "learner" not in named and "model" not in named:
+        named.insert(0, "learner")
     labels = [
         ", ".join(label(name, row[name]) for name in named if pd.notna(row[name]))
         for row in rows.to_dict("records")
@@ -35,8 +38,14 @@ def select(table: pd.DataFrame, metrics: Sequence[str], apart: Sequence[str] = (
 def label(axis: str, value: object) -> str:
     """A name speaks for itself; a number needs its axis."""
     if isinstance(value, str):
-        return value
+        return LEARNERS[value].title if axis == "learner" and value in LEARNERS else value
     return f"{axis} {value:g}" if isinstance(value, float) else f"{axis} {value}"
+
+
+def _titled(series: str) -> str:
+    """A series as a config names it -> as a table does."""
+    learner, comma, rest = series.partition(", ")
+    return label("learner", learner) + comma + rest
 
 
 def _wide(rows: pd.DataFrame, columns: str, statistic: str = "mean") -> pd.DataFrame:
@@ -63,16 +72,55 @@ def summary(table: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
 def beside_quoted(table: pd.DataFrame, quoted: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
     """Measured accuracy against published figures, given as series -> stream -> accuracy."""
     measured = _wide(select(table, ["accuracy"], ["stream"]), "stream").stack()
-    published = pd.DataFrame(quoted).T.stack()
+    published = pd.DataFrame(quoted).rename(columns=_titled).T.stack()
     both = pd.concat({"measured": measured, "quoted": published}, axis=1, join="inner")
     both.index = pd.Index([", ".join(names) for names in both.index], name="")
     return both.assign(difference=both.measured - both.quoted)
 
 
+def paired(table: pd.DataFrame, metrics: Sequence[str], against: str, digits: int = 4) -> pd.DataFrame:
+    """Each series' mean difference from one of them, with a 95% t-interval over the streams that all ran."""
+    from scipy.stats import t
+
+    rows, columns = select(table, metrics, ["stream"]), {}
+    baseline = against if against in set(rows.series) else _titled(against)
+    for metric in metrics:
+        scores = _wide(rows[rows.metric == metric], "stream").dropna(axis=1)
+        if baseline not in scores.index or scores.shape[1] < 2:
+            raise TooFewResults(f"pairs need {baseline} among {list(scores.index)}, and two shared streams")
+        differences = scores - scores.loc[baseline]
+        margins = differences.sem(axis=1) * t.ppf(0.975, scores.shape[1] - 1)
+        texts = differences.mean(axis=1).combine(margins, lambda d, m: f"{d:+.{digits}f} ± {m:.{digits}f}")
+        columns[metric] = texts.mask(texts.index == baseline, f"{scores.loc[baseline].mean():.{digits}f}")
+    return pd.DataFrame(columns)
+
+
+def oracles(table: pd.DataFrame, spans: Mapping[str, Sequence[int]]) -> pd.DataFrame:
+    """Accuracy over spans of rows since a drift, beside the best choices of budget in hindsight."""
+    rows, columns = select(table, ["near_drift_accuracy"], ["since_drift"]), {}
+    if "budget" not in rows or rows.stream.nunique() > 1:
+        raise TooFewResults("oracles need one stream, and learners whose budget varies")
+    for name, (start, stop) in spans.items():
+        windows = _wide(rows[rows.since_drift.between(start, stop, "right")], "since_drift")
+        fixed = windows.loc[rows[rows.budget.notna()].series.unique()].to_numpy()  # (sizes, windows)
+        before = np.pad(fixed.cumsum(1), [(0, 0), (1, 0)])  # the sum of the windows before each switch
+        columns[name] = windows.mean(axis=1).to_dict() | {
+            "best fixed size": fixed.mean(1).max(),
+            "oracle with one switch": (before.max(0) + (before[:, -1:] - before).max(0)).max()
+            / fixed.shape[1],
+            "oracle per window": fixed.max(0).mean(),
+        }
+    return pd.DataFrame(columns)
+
+
+def _holm(p: Sequence[float]) -> np.ndarray:
+    order = np.argsort(p)
+    return np.maximum.accumulate(np.sort(p) * np.arange(len(p), 0, -1)).clip(max=1)[order.argsort()]
+
+
 def ranks(table: pd.DataFrame, metric: str = "accuracy", higher_is_better: bool = True) -> pd.DataFrame:
     """Mean ranks over the streams that every series ran, and Holm-corrected tests against the best."""
     from scipy.stats import wilcoxon
-    from statsmodels.stats.multitest import multipletests
 
     scores = _wide(select(table, [metric], ["stream"]), "stream").dropna(axis=1)
     if min(scores.shape) < 2:
@@ -88,7 +136,7 @@ def ranks(table: pd.DataFrame, metric: str = "accuracy", higher_is_better: bool 
             metric: scores.mean(axis=1)[mean_rank.index],
             "mean_rank": mean_rank,
             "p": [np.nan, *p],
-            "p_holm": [np.nan, *multipletests(p, method="holm")[1]],
+            "p_holm": [np.nan, *_holm(p)],
         }
     )
 

@@ -22,6 +22,7 @@ class Stream:
     nominal: dict[int, int] = field(default_factory=dict)  # column -> its number of values
     drifts: tuple[int, ...] = ()  # the first row of each new concept, where that is known
     raw: pd.DataFrame | None = None  # the values that x was encoded from
+    arrivals: np.ndarray | None = None  # (rows,) the row just before which each label comes, if not the next
 
     @classmethod
     def encode(cls, name: str, raw: pd.DataFrame, labels: Any) -> "Stream":
@@ -38,7 +39,9 @@ class Stream:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.x.tobytes() + self.y.tobytes() + repr(self.nominal).encode()).hexdigest()
+        raw = None if self.raw is None else pd.util.hash_pandas_object(self.raw, index=False).to_numpy()
+        arrays = [part.tobytes() for part in (self.x, self.y, raw, self.arrivals) if part is not None]
+        return hashlib.sha256(b"".join(arrays) + repr(self.nominal).encode()).hexdigest()
 
     def shuffled(self, block: int, seed: int) -> "Stream":
         """Permute the rows inside each block, which removes short-range order and keeps drift."""

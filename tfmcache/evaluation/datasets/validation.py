@@ -141,7 +141,7 @@ def _census() -> Labelled:
     """No drift, and many small effects, so that more rows keep helping. Some values are skewed or missing."""
     random = np.random.default_rng(16)
     x, raw = _mixed(random, 30_000, 6, 2, 5, 8, 14, 30)
-    y = _coin(random, sum(_tree(random, x, 6, depth) for depth in (1, 2, 3, 4) * 6) * 1.4)
+    y = _coin(random, 1.4 * np.sum([_tree(random, x, 6, depth) for depth in (1, 2, 3, 4) * 6], 0))
     raw["number0"] = np.expm1(6 * raw.number0).round()
     raw["number1"] = raw.number1.mask(random.random(len(x)) < 0.1)
     return raw, y

@@ -1,12 +1,21 @@
 """The package's own model, through each of its serving paths. Torch is imported only when one is built."""
 
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from tfmcache.errors import InputError
+from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners.libraries import Dicts
 from tfmcache.evaluation.learners.protocol import Learner, Replayer, Task
+from tfmcache.evaluation.learners.simple import CosineVote
+
+REPLAY_ROWS = 2048  # a chunk, whose rows share its time
 
 
 class Rows(Learner):
@@ -27,12 +36,17 @@ class Rows(Learner):
 
 
 class Classifier(Dicts):
-    """`StreamClassifier` end to end, through dicts."""
+    """`StreamClassifier` end to end, from dicts of raw values."""
 
-    def __init__(self, task: Task, checkpoint: str | None = None, budget: int | None = None) -> None:
+    reads_raw_values = True
+
+    def __init__(
+        self, task: Task, checkpoint: str | None = None, budget: int | None = None, device: str | None = None
+    ) -> None:
         from tfmcache import StreamClassifier
 
-        super().__init__(task, StreamClassifier(checkpoint=checkpoint, budget=budget, delay=task.delay))
+        delay = {"delay": task.delay} if task.delay else {}
+        super().__init__(task, StreamClassifier(checkpoint, budget, device=device, **delay))
 
 
 class Replayed(Replayer):
@@ -43,44 +57,68 @@ class Replayed(Replayer):
     ) -> None:
         from tfmcache.serving.replay import Replay
 
-        self.replay = Replay(checkpoint, budget=budget, delay=task.delay, device=device)
+        self.model = Replay(checkpoint, budget=budget, delay=task.delay, device=device)
 
-    def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return self.replay.feed(x, y)
+    def replay(self, stream: Stream) -> Iterator[np.ndarray]:
+        for start in range(0, len(stream.y), REPLAY_ROWS):
+            rows = slice(start, start + REPLAY_ROWS)
+            yield self.model.feed(stream.x[rows], stream.y[rows])
 
 
+@dataclass
 class FineTuned(Replayer):
     """Gives no answer on the first `prefix` rows, fine-tunes on them, then serves the tuned weights."""
 
-    def __init__(
-        self,
-        task: Task,
-        checkpoint: str | None = None,
-        budget: int | None = None,
-        prefix: int = 5000,
-        steps: int = 100,
-    ) -> None:
-        self.task, self.checkpoint, self.budget = task, checkpoint, budget
-        self.prefix, self.steps = prefix, steps
-        self.x, self.y = np.zeros((0, task.columns)), np.zeros(0, dtype=np.int64)
-        self.tuned: Replayed | None = None
+    task: Task
+    checkpoint: str | None = None
+    budget: int | None = None
+    device: str | None = None  # of the replay; tuning runs on the CPU
+    prefix: int = 5000
+    steps: int = 100
 
-    def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        if self.tuned:
-            return self.tuned.feed(x, y)
-        self.x, self.y = np.concatenate([self.x, x]), np.concatenate([self.y, y])
-        if len(self.y) <= self.prefix:
-            return np.zeros((len(y), 0))
-        self.tuned = self._tune()
-        answers = self.tuned.feed(self.x, self.y)
-        answers[: self.prefix] = 0  # the weights have seen these labels
-        return answers[-len(y) :]
-
-    def _tune(self) -> Replayed:
+    def replay(self, stream: Stream) -> Iterator[np.ndarray]:
         from tfmcache.training.finetune import finetune
 
-        known = self.prefix - self.task.delay  # the later labels of the prefix have not arrived yet
+        known = slice(max(self.prefix - self.task.delay, 0))  # the prefix's later labels have not arrived
         with tempfile.TemporaryDirectory() as folder:
-            out = Path(folder, "tuned.safetensors")
-            path = finetune(self.checkpoint, self.x[:known], self.y[:known], self.steps, out)
-            return Replayed(self.task, str(path), self.budget)
+            path = finetune(
+                self.checkpoint, stream.x[known], stream.y[known], self.steps, Path(folder, "tuned")
+            )
+            tuned = Replayed(self.task, str(path), self.budget, self.device)
+        for start, answers in zip(count(0, REPLAY_ROWS), tuned.replay(stream)):
+            answers[: max(self.prefix - start, 0)] = 0  # the weights have seen these labels
+            yield answers
+
+
+class RepresentationVote(Learner):
+    """The cosine vote, on what the module `layer` of a frozen, cached model makes of each row."""
+
+    def __init__(
+        self, task: Task, checkpoint: str | None = None, layer: str = "row_norm", **options: Any
+    ) -> None:
+        from tfmcache.models.checkpoint import load_checkpoint
+        from tfmcache.serving.stream import CachedStream
+
+        modules = dict(load_checkpoint(checkpoint).model.named_modules())
+        if layer not in modules:
+            raise InputError(f"the model has no module {layer!r}; give a nanoTabICL checkpoint or a layer")
+        # Eager, since a hook sees nothing of an exported graph.
+        self.layer, self.stream = modules[layer], CachedStream(checkpoint, device="cpu", fast=False)
+        self.vote = CosineVote(task, **options)
+        self.asked: dict[bytes, np.ndarray] = {}  # the representations of rows whose labels are to come
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        seen: list[Any] = []
+        with self.layer.register_forward_hook(lambda _module, _inputs, output: seen.append(output)):
+            self.stream.predict(x)
+        if not seen:  # the model does not run before the first label
+            return np.zeros(0)
+        self.asked[x.tobytes()] = representation = seen[0][0, 0].flatten().double().numpy()
+        return self.vote.predict(representation)
+
+    def learn(self, x: np.ndarray, y: int) -> None:
+        if x.tobytes() not in self.asked:
+            self.predict(x)
+        if (representation := self.asked.pop(x.tobytes(), None)) is not None:
+            self.vote.learn(representation, y)
+        self.stream.learn(x, y)

@@ -1,5 +1,6 @@
 """Adapters over the stream learners of CapyMOA, River and SAMLB."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,8 @@ class Dicts(Learner):
         self.names = [f"x{column}" for column in range(task.columns)]
         self.classes = task.classes
 
-    def features(self, x: np.ndarray) -> dict[str, float]:
-        return dict(zip(self.names, x.tolist(), strict=True))
+    def features(self, x: Any) -> dict[str, Any]:
+        return x if isinstance(x, dict) else dict(zip(self.names, x.tolist(), strict=True))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         answer = self.model.predict_proba_one(self.features(x))
@@ -65,6 +66,45 @@ class RiverForest(Dicts):
 
         # Codes stay numbers: declaring a column nominal makes this forest ten times slower.
         super().__init__(task, ARFClassifier(seed=task.seed, **options))
+
+
+class Logistic(Dicts):
+    """River's logistic regression with AdaGrad, on standardised numbers and one-hot categories."""
+
+    reads_raw_values = True
+
+    def __init__(self, task: Task, lr: float = 0.1) -> None:
+        from river import compose, linear_model, multiclass, optim, preprocessing
+
+        def one_hot_text(x: dict[str, Any]) -> dict[str, float]:
+            return {f"{name}={value}": 1.0 for name, value in x.items() if isinstance(value, str)}
+
+        def present_numbers(x: dict[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in x.items() if isinstance(value, Real) and value == value}
+
+        model: Any = linear_model.LogisticRegression(optim.AdaGrad(lr))
+        numbers = compose.FuncTransformer(present_numbers) | preprocessing.StandardScaler()
+        super().__init__(
+            task,
+            (numbers + one_hot_text) | (multiclass.OneVsRestClassifier(model) if task.classes > 2 else model),
+        )
+
+
+class NaiveBayes(Dicts):
+    """The class `kind` of `river.naive_bayes`, on the words of all text values."""
+
+    reads_raw_values = True
+
+    def __init__(
+        self, task: Task, kind: str = "MultinomialNB", alpha: float = 1.0, tfidf: bool = False
+    ) -> None:
+        from river import feature_extraction, naive_bayes
+
+        words = feature_extraction.TFIDF() if tfidf else feature_extraction.BagOfWords()
+        super().__init__(task, words | getattr(naive_bayes, kind)(alpha=alpha))
+
+    def features(self, x: Any) -> Any:
+        return " ".join(value for value in super().features(x).values() if isinstance(value, str))
 
 
 class AutoML(Dicts):

@@ -6,22 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Row(NamedTuple):
+class Example(NamedTuple):
     x: np.ndarray
     y: int
     uncertainty: float = 1.0  # entropy of the answer it was given, over log(classes)
+    time: int = 0  # how many rows were learned before it
 
 
 class Fifo:
     """The newest `budget` rows."""
 
     def __init__(self, budget: int) -> None:
-        self.short: deque[Row] = deque(maxlen=budget)
+        self.short: deque[Example] = deque(maxlen=budget)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Example) -> None:
         self.short.append(row)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Example]:
         """Oldest first, since a causal model reads its context in order."""
         return list(self.short)
 
@@ -31,10 +32,10 @@ class DualFifo(Fifo):
 
     def __init__(self, budget: int, long_share: float = 0.25) -> None:
         self.long_size = int(budget * long_share)
-        self.long: list[Row] = []
+        self.long: list[Example] = []
         super().__init__(budget - self.long_size)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Example) -> None:
         if len(self.short) == self.short.maxlen and self.admits(self.short[0]):
             self.long.append(self.short[0])
         self.short.append(row)
@@ -42,14 +43,14 @@ class DualFifo(Fifo):
             [(largest, _)] = Counter(kept.y for kept in self.long).most_common(1)
             del self.long[self.victim([slot for slot, kept in enumerate(self.long) if kept.y == largest])]
 
-    def admits(self, row: Row) -> bool:
+    def admits(self, row: Example) -> bool:
         return True
 
     def victim(self, slots: list[int]) -> int:
         """Which of the long store's rows of the largest class to drop."""
         return slots[0]
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Example]:
         return [*self.long, *self.short]
 
 
@@ -60,7 +61,7 @@ class Cure(DualFifo):
         super().__init__(budget, long_share)
         self.threshold = threshold
 
-    def admits(self, row: Row) -> bool:
+    def admits(self, row: Example) -> bool:
         return len(self.long) < self.long_size or row.uncertainty >= self.threshold
 
     def victim(self, slots: list[int]) -> int:

@@ -1,10 +1,13 @@
 """What the prequential loop asks of a learner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+
+from tfmcache.evaluation.datasets import Stream
 
 
 @dataclass(frozen=True)
@@ -21,15 +24,17 @@ class Task:
 class Learner(ABC):
     """Answers one row at a time. Classes are 0, 1, ... in the order of their first appearance."""
 
+    reads_raw_values = False  # if true, a row comes as a dict of its raw values
+
     @abstractmethod
-    def predict(self, x: np.ndarray) -> np.ndarray:
+    def predict(self, x: Any) -> np.ndarray:
         """Class probabilities for one row (columns,). Trailing zeros may be left off, even all of them."""
 
     @abstractmethod
-    def learn(self, x: np.ndarray, y: int) -> None:
+    def learn(self, x: Any, y: int) -> None:
         """Take one labelled row."""
 
-    def predict_many(self, x: np.ndarray) -> Sequence[np.ndarray]:
+    def predict_many(self, x: Any) -> Sequence[np.ndarray]:
         """Answer several rows (queries, columns); override it where one call is cheaper than many."""
         return [self.predict(row) for row in x]
 
@@ -38,8 +43,8 @@ class Replayer(ABC):
     """Gives a learner's test-then-train answers, at the task's delay, for a chunk of rows at once."""
 
     @abstractmethod
-    def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """The next rows (rows, columns) and their labels -> probabilities (rows, classes so far)."""
+    def replay(self, stream: Stream) -> Iterator[np.ndarray]:
+        """Probabilities (rows, classes so far) for one chunk after another."""
 
 
 def one_hot(label: int | None) -> np.ndarray:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tfmcache.errors import InputError
-from tfmcache.evaluation.learners.memories import MEMORIES, Row
+from tfmcache.evaluation.learners.memories import MEMORIES, Example
 from tfmcache.evaluation.learners.protocol import Learner, Task
+from tfmcache.overrides import unknown
 
 
 class Reencoding(Learner):
@@ -26,12 +26,12 @@ class Reencoding(Learner):
         **options: Any,
     ) -> None:
         if memory not in MEMORIES:
-            raise InputError(f"unknown memory {memory!r}; choose from {', '.join(MEMORIES)}")
+            raise unknown("memory", memory, MEMORIES)
         self.estimator = pkgutil.resolve_name(estimator)(**options)
         self.memory = MEMORIES[memory](budget, **(memory_options or {}))
-        self.classes, self.refresh = task.classes, refresh
+        self.classes, self.delay, self.refresh = task.classes, task.delay, refresh
         self.fitted_classes = np.zeros(0, dtype=int)
-        self.labels_since_fit = 0
+        self.learned = self.labels_since_fit = 0
         self.answers: dict[bytes, np.ndarray] = {}  # given to the rows whose labels are still to come
 
     def predict(self, x: np.ndarray) -> np.ndarray:
@@ -43,7 +43,9 @@ class Reencoding(Learner):
             self._fit()
         probabilities = np.zeros((len(x), self.classes))
         if len(self.fitted_classes) > 1:
-            probabilities[:, np.asarray(self.estimator.classes_, int)] = self.estimator.predict_proba(x)
+            times = self.learned + self.delay + np.arange(len(x))
+            answers = self.estimator.predict_proba(x, **self.time_arguments(times))
+            probabilities[:, np.asarray(self.estimator.classes_, int)] = answers
         else:
             probabilities[:, self.fitted_classes] = 1
         self.answers.update(zip((row.tobytes() for row in x), probabilities, strict=True))
@@ -53,14 +55,28 @@ class Reencoding(Learner):
         answer = self.answers.pop(x.tobytes(), np.zeros(0))
         answer = answer[answer > 0]
         uncertainty = -(answer @ np.log(answer)) / np.log(max(self.classes, 2)) if len(answer) else 1.0
-        self.memory.add(Row(x, y, uncertainty))
+        self.memory.add(Example(x, y, uncertainty, self.learned))
+        self.learned += 1
         self.labels_since_fit += 1
 
+    def time_arguments(self, times: np.ndarray) -> dict[str, Any]:
+        """How to tell the estimator the rows' numbers in the stream."""
+        return {}
+
     def _fit(self) -> None:
-        x, y, _ = map(np.array, zip(*self.memory.rows(), strict=True))
+        x, y, _, times = map(np.array, zip(*self.memory.rows(), strict=True))
         self.fitted_classes, self.labels_since_fit = np.unique(y), 0
         if len(self.fitted_classes) > 1:
-            self.estimator.fit(x, y)
+            self.estimator.fit(x, y, **self.time_arguments(times))
+
+
+class DriftResilient(Reencoding):
+    """For Drift-Resilient TabPFN, which takes each row's time."""
+
+    def time_arguments(self, times: np.ndarray) -> dict[str, Any]:
+        import torch
+
+        return {"additional_x": {"dist_shift_domain": torch.tensor(times, dtype=torch.float32)}}
 
 
 class Selector(Learner):
@@ -77,7 +93,10 @@ class Selector(Learner):
         return self.predict_many(x[None])[0]
 
     def predict_many(self, x: np.ndarray) -> Sequence[np.ndarray]:
-        answers = [member.predict_many(x) for member in self.members]
+        return list(self.combine(np.array([member.predict_many(x) for member in self.members])))
+
+    def combine(self, answers: np.ndarray) -> np.ndarray:
+        """(members, queries, classes) -> (queries, classes)"""
         return answers[np.argmax([sum(hits) for hits in self.hits])]
 
     def learn(self, x: np.ndarray, y: int) -> None:
@@ -87,8 +106,27 @@ class Selector(Learner):
             member.learn(x, y)
 
 
+class SizeVote(Selector):
+    """Each size has one vote, and the mean probability breaks a tie."""
+
+    def combine(self, answers: np.ndarray) -> np.ndarray:
+        votes = np.eye(answers.shape[2])[answers.argmax(2)] * answers.any(2, keepdims=True)
+        return (votes.sum(0) + answers.mean(0)) / (len(answers) + 1)
+
+
 def tabfm_classifier(device: str | None = None, **options: Any) -> Any:
-    """TabFM's classifier takes a loaded network, where TabICL's and TabPFN's load their own."""
+    """TabFM's classifier takes a loaded network, which stays on the CPU unless it is told a device."""
     from tabfm import TabFMClassifier, tabfm_v1_0_0_pytorch
 
-    return TabFMClassifier(model=tabfm_v1_0_0_pytorch.load(device=device), **options)
+    from tfmcache.serving.setup import pick_device
+
+    return TabFMClassifier(model=tabfm_v1_0_0_pytorch.load(device=str(pick_device(device))), **options)
+
+
+def drift_resilient_tabpfn(device: str | None = None, model_type: str = "best_dist") -> Any:
+    """The authors' first checkpoint, with the settings of their demo."""
+    from tabpfn.best_models import get_best_tabpfn
+
+    model = get_best_tabpfn("dist_shift_multiclass", model_type, device=device or "auto")
+    model.show_progress = False
+    return model

@@ -2,12 +2,13 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.learners.protocol import Learner, Replayer, Task
+from tfmcache.overrides import unknown
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Recipe:
 
     path: str
     options: dict[str, Any] = field(default_factory=dict)
+    title: str = ""  # its name in tables and figures
 
     @property
     def constructor(self) -> Callable[..., Learner | Replayer]:
@@ -27,12 +29,16 @@ class Recipe:
     def takes(self, option: str) -> bool:
         return option in self.options or option in inspect.signature(self.constructor).parameters
 
+    @property
+    def wants_checkpoint(self) -> bool:
+        return self.takes("checkpoint") and not self.options.get("checkpoint")
+
     def with_options(self, **options: Any) -> "Recipe":
         try:
             inspect.signature(self.constructor).bind(None, **self.options | options)
         except TypeError as error:
             raise InputError(f"the learner {self.path} cannot take a task and {options}: {error}") from error
-        return Recipe(self.path, self.options | options)
+        return replace(self, options=self.options | options)
 
     def build(self, task: Task) -> Learner | Replayer:
         try:
@@ -44,43 +50,58 @@ class Recipe:
         return learner
 
 
-def _builtin(path: str, **options: Any) -> Recipe:
-    return Recipe(f"{__package__}.{path}", options)
+def _builtin(title: str, path: str, **options: Any) -> Recipe:
+    return Recipe(f"{__package__}.{path}", options, title)
+
+
+def _reencoding(title: str, estimator: str, wrapper: str = "Reencoding", **options: Any) -> Recipe:
+    return _builtin(title, f"reencoding:{wrapper}", estimator=estimator, **options)
 
 
 IN_CONTEXT = "tfmcache.serving.reencode:InContextClassifier"
+OURS: dict[str, Any] = {"checkpoint": None, "device": None}
+HERE = f"{__package__}.reencoding"
 
 LEARNERS = {
-    "tfmcache": _builtin("cached:Replayed", checkpoint=None),
-    "tfmcache_rows": _builtin("cached:Rows", checkpoint=None),
-    "tfmcache_dicts": _builtin("cached:Classifier", checkpoint=None),
-    "untrained": _builtin("cached:Replayed", checkpoint="untrained"),
-    "finetuned": _builtin("cached:FineTuned", checkpoint=None),
-    "no_change": _builtin("simple:NoChange"),
-    "majority": _builtin("simple:Majority"),
-    "cosine_vote": _builtin("simple:CosineVote"),
-    "hat": _builtin("libraries:CapyMOA", model="HoeffdingAdaptiveTree"),
-    "arf": _builtin("libraries:CapyMOA", model="AdaptiveRandomForestClassifier"),
-    "srp": _builtin("libraries:CapyMOA", model="StreamingRandomPatches"),
-    "leveraging_bagging": _builtin("libraries:CapyMOA", model="LeveragingBagging"),
-    "sam_knn": _builtin("libraries:CapyMOA", model="SAMkNN"),
-    "river_arf": _builtin("libraries:RiverForest"),
-    "asml": _builtin("libraries:AutoML", model="AutoStreamClassifier"),
-    "evoautoml": _builtin("libraries:AutoML", model="EvolutionaryBaggingClassifier"),
-    "oaml": _builtin("libraries:AutoML", model="OAMLClassifier"),
-    "reencode": _builtin("reencoding:Reencoding", estimator=IN_CONTEXT, checkpoint=None),
-    "selector": _builtin("reencoding:Selector", estimator=IN_CONTEXT, checkpoint=None),
-    "extra_trees": _builtin(
-        "reencoding:Reencoding", estimator="sklearn.ensemble:ExtraTreesClassifier", refresh=50, random_state=0
+    "tfmcache": _builtin("tfmcache", "cached:Replayed", checkpoint=None),
+    "tfmcache_rows": _builtin("tfmcache row by row", "cached:Rows", checkpoint=None),
+    "tfmcache_dicts": _builtin("StreamClassifier", "cached:Classifier", checkpoint=None),
+    "untrained": _builtin("untrained tfmcache", "cached:Replayed", checkpoint="untrained"),
+    "finetuned": _builtin("fine-tuned tfmcache", "cached:FineTuned", checkpoint=None),
+    "no_change": _builtin("No-Change", "simple:NoChange"),
+    "majority": _builtin("Majority", "simple:Majority"),
+    "cosine_vote": _builtin("cosine vote", "simple:CosineVote"),
+    "representation_vote": _builtin(
+        "representation vote", "cached:RepresentationVote", checkpoint="nanotabicl"
     ),
-    "tabicl": _builtin("reencoding:Reencoding", estimator="tabicl:TabICLClassifier"),
-    "tabpfn": _builtin("reencoding:Reencoding", estimator="tabpfn:TabPFNClassifier"),
-    "tabfm": _builtin("reencoding:Reencoding", estimator=f"{__package__}.reencoding:tabfm_classifier"),
+    "hat": _builtin("HAT", "libraries:CapyMOA", model="HoeffdingAdaptiveTree"),
+    "arf": _builtin("ARF", "libraries:CapyMOA", model="AdaptiveRandomForestClassifier"),
+    "srp": _builtin("SRP", "libraries:CapyMOA", model="StreamingRandomPatches"),
+    "leveraging_bagging": _builtin("Leveraging Bagging", "libraries:CapyMOA", model="LeveragingBagging"),
+    "sam_knn": _builtin("SAM-kNN", "libraries:CapyMOA", model="SAMkNN"),
+    "river_arf": _builtin("River's ARF", "libraries:RiverForest"),
+    "logistic": _builtin("logistic regression", "libraries:Logistic"),
+    "naive_bayes": _builtin("naive Bayes", "libraries:NaiveBayes"),
+    "asml": _builtin("ASML", "libraries:AutoML", model="AutoStreamClassifier"),
+    "evoautoml": _builtin("EvoAutoML", "libraries:AutoML", model="EvolutionaryBaggingClassifier"),
+    "oaml": _builtin("OAML", "libraries:AutoML", model="OAMLClassifier"),
+    "reencode": _reencoding("re-encoding", IN_CONTEXT, **OURS),
+    "selector": _reencoding("selector", IN_CONTEXT, "Selector", **OURS),
+    "size_vote": _reencoding("vote of all sizes", IN_CONTEXT, "SizeVote", **OURS),
+    "extra_trees": _reencoding(
+        "extra trees", "sklearn.ensemble:ExtraTreesClassifier", refresh=50, random_state=0
+    ),
+    "tabicl": _reencoding("TabICL", "tabicl:TabICLClassifier", device=None),
+    "tabpfn": _reencoding("TabPFN", "tabpfn:TabPFNClassifier", device="auto"),
+    "tabfm": _reencoding("TabFM", f"{HERE}:tabfm_classifier", device=None),
+    "dr_tabpfn": _reencoding("DR-TabPFN", f"{HERE}:drift_resilient_tabpfn", "DriftResilient", device=None),
 }
 
 
-def find_recipe(name: str) -> Recipe:
-    """A built-in learner, or `package.module:Class`."""
+def find_recipe(name: str, options: Mapping[str, Any] | None = None) -> Recipe:
+    """A built-in learner or `package.module:Class`. With the option `learner`, a variant of that one."""
+    options = dict(options or {})
+    name = options.pop("learner", name)
     if name not in LEARNERS and ":" not in name:
-        raise InputError(f"unknown learner {name!r}; give module:Class or one of {', '.join(LEARNERS)}")
-    return LEARNERS.get(name, Recipe(name))
+        raise unknown("learner", name, [*LEARNERS, "module:Class"])
+    return LEARNERS.get(name, Recipe(name)).with_options(**options)

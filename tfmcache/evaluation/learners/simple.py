@@ -49,9 +49,9 @@ class CosineVote(Learner):
         drift_half_life: float = 50,
         gate: float = 0.15,
     ) -> None:
-        self.x = np.zeros((budget, task.columns))
+        self.x = np.zeros((budget, 0))  # the first row decides the width
         self.y = np.zeros(budget, dtype=int)
-        self.mean, self.variance = np.zeros(task.columns), np.zeros(task.columns)
+        self.mean, self.variance = np.zeros(1), np.zeros(1)
         self.errors = np.zeros(2)
         self.seen = 0
         self.temperature, self.gate = temperature, gate
@@ -78,11 +78,13 @@ class CosineVote(Learner):
         if self.seen:
             wrong = self.predict(x).argmax() != y
             self.errors += (wrong - self.errors) / np.minimum(self.seen, self.ERROR_SPANS)
+        else:
+            self.x = np.zeros((len(self.y), len(x)))
         x, slot = self._filled(x), self.seen % len(self.y)
         self.x[slot], self.y[slot] = x, y
         self.seen += 1
         rate, deviation = 1 / min(self.seen, len(self.y)), x - self.mean
-        self.mean += rate * deviation
+        self.mean = self.mean + rate * deviation
         self.variance = (1 - rate) * (self.variance + rate * deviation**2)
 
     def _filled(self, x: np.ndarray) -> np.ndarray:

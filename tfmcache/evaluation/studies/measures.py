@@ -6,13 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from tfmcache.evaluation.grid import Measurement, Result
+from tfmcache.evaluation.grid import Measurement, Result, measurements
 from tfmcache.evaluation.metrics import WARMUP_ROWS, Scorecard, answers
 
 WINDOW = 1000  # rows per point of the curve over time, and rows that give the accuracy before a drift
 EARLY_EDGES = (0, 10, 20, 50, 100, 200, 500, 1000)
 RECOVERY_WINDOW = 100
 RECOVERY_SHARE = 0.9
+NEAR_DRIFT_OFFSETS = range(-500, 501, 50)
+USING_BASELINES = {"no_change", "majority", "kappa_t"}
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,44 @@ class Pass:
     queries: int = 1
     warmup: int = WARMUP_ROWS
     timing_warmup: int = 100
+    usd_per_hour: float = 0.0
+    arrivals: bool = False
 
     @property
     def hits(self) -> np.ndarray:
         return answers(self.trace["probabilities"]) == self.trace["y"]
 
 
-def _metrics(values: dict[str, float | None], **coordinates: int) -> Iterator[Measurement]:
-    return (coordinates | {"metric": name, "value": value} for name, value in values.items())
-
-
-def scores(run: Pass) -> Iterator[Measurement]:
+def scores(run: Pass) -> Iterable[Measurement]:
     scorecard = Scorecard(run.warmup, run.delay)
     scorecard.update(run.trace["y"], run.trace["probabilities"])
-    return _metrics(scorecard.summary())
+    numbers = {
+        name: value for name, value in scorecard.summary().items() if not isinstance(value, list | dict)
+    }
+    # The scorecard's baselines know a fixed delay only, and would read labels that have not arrived.
+    return measurements({k: v for k, v in numbers.items() if not (run.arrivals and k in USING_BASELINES)})
 
 
-def timing(run: Pass) -> Iterator[Measurement]:
-    ms = 1000 * run.trace["seconds"][run.timing_warmup :]
-    yield from _metrics({"cpu_ms_per_row": 1000 * float(run.trace["cpu_seconds"]) / len(run.trace["y"])})
-    if len(ms):
+def timing(run: Pass) -> Iterable[Measurement]:
+    times = {"cpu_ms_per_row": 1000 * run.trace["cpu_seconds"] / len(run.trace["y"])}
+    if len(ms := 1000 * run.trace["seconds"][run.timing_warmup :]):
         median, p99 = np.percentile(ms, [50, 99])
-        yield from _metrics(
-            {"ms_per_row": ms.mean(), "median_ms": median, "p99_ms": p99, "call_ms": median * run.queries}
-        )
+        times |= {
+            "ms_per_row": ms.mean(),
+            "median_ms": median,
+            "p99_ms": p99,
+            "call_ms": median * run.queries,
+        }
+        times["usd_per_million_rows"] = 1000 * ms.mean() / 3600 * run.usd_per_hour
+    return measurements(times)
+
+
+def growth(run: Pass) -> Iterable[Measurement]:
+    """Resident memory gained between the end of the first window and the end of the last."""
+    if len(resident := run.trace["resident"]) < 2:
+        return []
+    rows, gained = resident[-1] - resident[0]
+    return measurements({"kb_per_row": gained / rows / 1e3, "resident_mb": resident[-1, 1] / 1e6})
 
 
 def _curve(hits: np.ndarray, edges: Iterable[int], metric: str, axis: str = "row") -> Iterator[Measurement]:
@@ -67,6 +83,14 @@ def cold_start(run: Pass) -> Iterator[Measurement]:
     return _curve(run.hits, EARLY_EDGES, "early_accuracy")
 
 
+def near_drift(run: Pass) -> Iterator[Measurement]:
+    """Short windows on both sides of the first drift."""
+    for drift in run.drifts[:1]:
+        edges = [drift + offset for offset in NEAR_DRIFT_OFFSETS if drift + offset >= 0]
+        for point in _curve(run.hits, edges, "near_drift_accuracy", "since_drift"):
+            yield point | {"since_drift": point["since_drift"] - drift}
+
+
 def recovery(run: Pass) -> Iterator[Measurement]:
     """For each drift, the rows until a window wholly after it regains 90% of the accuracy before it."""
     hits = run.hits
@@ -76,13 +100,20 @@ def recovery(run: Pass) -> Iterator[Measurement]:
         rolling = (total[RECOVERY_WINDOW:] - total[:-RECOVERY_WINDOW]) / RECOVERY_WINDOW
         regained = np.flatnonzero(rolling >= RECOVERY_SHARE * before)
         rows = regained[0] + RECOVERY_WINDOW if len(regained) else np.inf  # not before the next drift
-        yield from _metrics({"accuracy_before": before, "recovery_rows": rows}, drift=drift)
+        yield from measurements({"accuracy_before": before, "recovery_rows": rows}, drift=drift)
         edges = range(0, 3 * WINDOW + 1, RECOVERY_WINDOW)
         yield from (
             {"drift": drift} | point for point in _curve(after, edges, "drift_accuracy", "since_drift")
         )
 
 
-MEASURES: dict[str, Callable[[Pass], Iterator[Measurement]]] = {
-    measure.__name__: measure for measure in (scores, timing, windows, cold_start, recovery)
+def probed_points(result: Result) -> Iterator[Measurement]:
+    for metric, points in result.items():
+        for row, x0, x1, value in points:
+            yield {"row": int(row), "x0": x0, "x1": x1, "metric": metric, "value": value}
+
+
+MEASURES: dict[str, Callable[[Pass], Iterable[Measurement]]] = {
+    measure.__name__: measure
+    for measure in (scores, timing, growth, windows, cold_start, near_drift, recovery)
 }

@@ -1,95 +1,186 @@
-"""Turn a study into cells, run them, and measure them."""
+"""python study.py NAME [key=value ...]: a study's settings, and the jobs that they stand for."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_origin
 
 import pandas as pd
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import Stream, load_stream
-from tfmcache.evaluation.grid import Cell, Measurement, Result, product, run_grid
+from tfmcache.evaluation.datasets.validation import GROUPS
+from tfmcache.evaluation.grid import Axes, Job, Measurement, Result, product
 from tfmcache.evaluation.learners.registry import Recipe, find_recipe
-from tfmcache.evaluation.prequential import prequential, task_of
-from tfmcache.evaluation.studies.boundary import probe, probe_points
-from tfmcache.evaluation.studies.config import Study
-from tfmcache.evaluation.studies.measures import MEASURES, Pass
+from tfmcache.evaluation.metrics import WARMUP_ROWS
+from tfmcache.evaluation.prequential import task_of
+from tfmcache.evaluation.reports import check_reports
+from tfmcache.evaluation.runner import Training, experiment_parser, run_experiment
+from tfmcache.evaluation.studies import passes
+from tfmcache.evaluation.studies.measures import MEASURES, Pass, probed_points
+from tfmcache.overrides import unknown
+
+PASS_AXES = ("delay", "queries", "shuffle", "nominal", "seed")
+DOCS_FOLDERS = {"md": "results", "png": "figures"}
 
 
-def weights_digest(checkpoint: str | None) -> str:
+@dataclass
+class Study:
+    # The grid is the product of these axes.
+    learners: list[str] = field(default_factory=list)
+    streams: list[str] = field(default_factory=list)
+    delay: list[int] = field(default_factory=lambda: [0])
+    queries: list[int] = field(default_factory=lambda: [1])  # rows predicted per call
+    shuffle: list[int] = field(default_factory=lambda: [0])  # permute rows inside blocks of this size
+    nominal: list[bool] = field(default_factory=lambda: [True])  # false: codes are passed as numbers
+    seed: list[int] = field(default_factory=lambda: [1])
+    vary: dict[str, list[Any]] = field(default_factory=dict)  # options, for the learners that take them
+    models: dict[str, list[str]] = field(default_factory=dict)  # checkpoints to train, by their arguments
+
+    train: list[str] = field(default_factory=list)  # the arguments that all models share
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)  # learner -> option -> value
+    checkpoint: str | None = None  # for the learners that take one
+    data: str | None = None  # the folder of stream files
+    limit: int | None = None  # rows per stream
+    arrivals: bool = False  # labels come when the file STREAM_label_arrives says
+    probes: list[int] = field(default_factory=list)  # map the decision boundary after these rows; no scores
+
+    measures: list[str] = field(default_factory=lambda: ["scores", "timing"])
+    warmup: int = WARMUP_ROWS  # rows left out of the scores, plus the delay
+    timing_warmup: int = 100  # rows left out of the times
+    usd_per_hour: float = 0.384  # the paper's CPU host; its GPU host costs 0.56
+    reports: dict[str, dict[str, Any]] | None = None
+
+    out: str = "runs"  # holds the finished cells, which all studies share, and a folder per study
+    only: list[str] | None = None  # run cells of these learners alone; the others show what is kept
+    redo: list[str] = field(default_factory=list)  # run these learners even where a cell is kept
+    docs: str | None = None  # also copy tables to DOCS/results and figures to DOCS/figures
+
+    def __post_init__(self) -> None:
+        if not (self.learners and self.streams):
+            raise InputError("a study needs learners and streams")
+        self.streams = [name for given in self.streams for name in GROUPS.get(given, [given])]
+        counts = {name: getattr(self, name) for name in ("delay", "queries", "shuffle", "seed", "probes")}
+        counts |= {name: [getattr(self, name)] for name in ("limit", "warmup", "timing_warmup")}
+        counts |= {name: self.vary.get(name, []) for name in ("budget", "refresh")}
+        for name, values in counts.items():
+            least = int(name in ("queries", "limit", "probes", "budget", "refresh"))
+            if any(value is not None and (not isinstance(value, int) or value < least) for value in values):
+                raise InputError(f"{name} takes whole numbers of {least} or more, not {values}")
+        if strangers := set(self.measures) - MEASURES.keys():
+            raise unknown("measure", min(strangers), MEASURES)
+        if strangers := {*self.redo, *(self.only or [])} - set(self.learners):
+            raise InputError(f"{min(strangers)!r} is not among the learners: {', '.join(self.learners)}")
+        if self.probes and (any(self.delay) or set(self.queries) != {1} or self.arrivals):
+            raise InputError("probes need delay=0, queries=1 and no arrivals")
+        if self.arrivals and any(self.shuffle):
+            raise InputError("rows whose labels arrive at given times cannot be shuffled")
+        if (self.train and not self.models) or (self.models and self.checkpoint):
+            raise InputError("give either a checkpoint, or models with the train arguments that they share")
+        check_reports(self.reports or {})
+
+    def jobs(self) -> list[Job]:
+        """One for each pass of a learner over a stream. All are checked before the first one runs."""
+        recipes = {name: find_recipe(name, self.options.get(name, {})) for name in self.learners}
+        for option in self.vary:
+            if not any(recipe.takes(option) for recipe in recipes.values()):
+                raise InputError(f"none of {', '.join(recipes)} takes the option {option!r}")
+        if self.models and not any(recipe.wants_checkpoint for recipe in recipes.values()):
+            raise InputError(f"none of {', '.join(recipes)} takes the checkpoint of a trained model")
+        trainings = {
+            (model, seed): Training([f"seed={seed}", *self.train, *arguments], Path(self.out))
+            for model, arguments in self.models.items()
+            for seed in self.seed
+        }
+        jobs = []
+        for stream in (load_stream(name, self.data, self.limit, self.arrivals) for name in self.streams):
+            for learner, recipe in recipes.items():
+                axes = {"model": list(self.models)} if self.models and recipe.wants_checkpoint else {}
+                axes |= {name: getattr(self, name) for name in PASS_AXES}
+                axes |= {option: values for option, values in self.vary.items() if recipe.takes(option)}
+                for cell in product(learner=[learner], stream=[stream.name], **axes):
+                    training = trainings.get((cell.get("model", ""), cell["seed"]))
+                    jobs.append(self._job(cell, recipe, stream, training))
+        return jobs
+
+    def _job(self, cell: Axes, recipe: Recipe, stream: Stream, training: Training | None) -> Job:
+        given = {"checkpoint": self.checkpoint} if self.checkpoint and recipe.wants_checkpoint else {}
+        recipe = recipe.with_options(**given | {key: cell[key] for key in self.vary if key in cell})
+        weighs = "growth" in self.measures
+
+        def run() -> Result:
+            trained = recipe.with_options(checkpoint=str(training.checkpoint())) if training else recipe
+            seen = stream if cell["nominal"] else replace(stream, nominal={})
+            seen = seen.shuffled(cell["shuffle"], cell["seed"]) if cell["shuffle"] else seen
+            task = task_of(seen, cell["delay"], cell["seed"])
+            if self.probes:
+                return passes.probe(trained, task, seen, self.probes)
+            return (passes.weigh if weighs else passes.score)(trained, task, seen, cell["queries"])
+
+        # Contents stand for names: a changed file runs again, and a moved one does not.
+        options = dict(recipe.options)
+        if training or "checkpoint" in options:
+            options["checkpoint"] = training.identity if training else _fingerprint(options["checkpoint"])
+        identity = [recipe.path, options, stream.digest, self.probes, weighs, *map(cell.get, PASS_AXES)]
+        redo = cell["learner"] in self.redo
+        may_run = redo or self.only is None or cell["learner"] in self.only
+        measure = probed_points if self.probes else partial(self._measure, cell, stream)
+        return Job(cell, identity, run if may_run else None, measure, redo)
+
+    def _measure(self, cell: Axes, stream: Stream, trace: Result) -> Iterator[Measurement]:
+        settings = (self.warmup, self.timing_warmup, self.usd_per_hour, self.arrivals)
+        run = Pass(trace, stream.drifts, cell["delay"], cell["queries"], *settings)
+        return (measurement for name in self.measures for measurement in MEASURES[name](run))
+
+
+def _fingerprint(checkpoint: str | None) -> str:
     from tfmcache.models.checkpoint import load_checkpoint
 
     return load_checkpoint(checkpoint).fingerprint
 
 
-class StreamGrid:
-    """A study's cells. Each is one pass of one learner over one stream."""
+def _listed(settings: DictConfig) -> DictConfig:
+    """Let `delay=100` stand for `delay=[100]`."""
+    lists = {"only"} | {entry.name for entry in fields(Study) if get_origin(entry.type) is list}
+    if isinstance(varied := settings.get("vary"), DictConfig):
+        lists |= {f"vary.{option!s}" for option in varied}
+    for name in lists:
+        if isinstance(value := OmegaConf.select(settings, name), str | int | float):
+            OmegaConf.update(settings, name, [value], merge=False)
+    return settings
 
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self.recipes = {name: self._recipe(name) for name in study.learners}
-        for option in study.vary:
-            if not any(recipe.takes(option) for recipe in self.recipes.values()):
-                raise InputError(f"none of {', '.join(study.learners)} takes the option {option!r}")
-        self.streams = {name: load_stream(name, study.data, study.limit) for name in study.streams}
 
-    def table(self) -> pd.DataFrame:
-        folder = Path(self.study.out, "cells")
-        return run_grid(self.cells(), self.run, folder, self.measure, self.identity, self.should_run)
+def load_study(path: Path, overrides: Sequence[str] = ()) -> Study:
+    """The YAML file at `path`, then `key=value` overrides."""
+    if bare := [override for override in overrides if "=" not in override]:
+        raise InputError(f"expected key=value, got {bare[0]!r}")
+    try:
+        layers = (OmegaConf.load(path), OmegaConf.from_dotlist(list(overrides)))
+        merged = OmegaConf.merge(Study, *(_listed(cast(DictConfig, layer)) for layer in layers))
+        return cast(Study, OmegaConf.to_object(merged))
+    except (OmegaConfBaseException, YAMLError) as error:
+        key = getattr(error, "full_key", None) or path
+        raise InputError(f"{key}: {str(error).splitlines()[0]}") from error
 
-    def cells(self) -> list[Cell]:
-        study = self.study
-        axes = {name: getattr(study, name) for name in ("delay", "queries", "shuffle", "nominal", "seed")}
-        return [
-            {"learner": name, "stream": stream} | cell
-            for stream in study.streams
-            for name, recipe in self.recipes.items()
-            for cell in product(
-                **axes, **{key: values for key, values in study.vary.items() if recipe.takes(key)}
-            )
-        ]
 
-    def identity(self, cell: Cell) -> dict[str, Any]:
-        """Contents stand for names: a changed file runs again, and a moved one does not."""
-        recipe = asdict(self._varied(cell))
-        if "checkpoint" in recipe["options"]:
-            recipe["options"]["checkpoint"] = weights_digest(recipe["options"]["checkpoint"])
-        settings = {name: cell[name] for name in ("delay", "queries", "shuffle", "nominal", "seed")}
-        return (
-            settings | recipe | {"stream": self.streams[cell["stream"]].digest, "probes": self.study.probes}
-        )
+def run_study(study: Study, name: str) -> pd.DataFrame:
+    """Write the config, the tidy table and the reports to OUT/NAME, and return the table."""
+    table = run_experiment(study.jobs(), study.reports or {}, Path(study.out), name)
+    OmegaConf.save(study, Path(study.out, name, "config.yaml"))
+    for report in study.reports or {} if study.docs else ():
+        for suffix, folder in DOCS_FOLDERS.items():
+            if (path := Path(study.out, name, f"{report}.{suffix}")).exists():
+                (target := Path(study.docs or "", folder)).mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, target)
+    return table
 
-    def should_run(self, cell: Cell, kept: bool) -> bool:
-        allowed = self.study.only is None or cell["learner"] in self.study.only
-        return cell["learner"] in self.study.redo or (allowed and not kept)
 
-    def run(self, cell: Cell) -> Result:
-        stream = self._stream(cell)
-        learner = self._varied(cell).build(task_of(stream, cell["delay"], cell["seed"]))
-        if self.study.probes:
-            return probe(learner, stream, self.study.probes)
-        return prequential(learner, stream, cell["delay"], cell["queries"])
-
-    def measure(self, cell: Cell, result: Result) -> Iterable[Measurement]:
-        study = self.study
-        if study.probes:
-            return probe_points(result)
-        drifts = self.streams[cell["stream"]].drifts
-        run = Pass(result, drifts, cell["delay"], cell["queries"], study.warmup, study.timing_warmup)
-        return (measurement for name in study.measures for measurement in MEASURES[name](run))
-
-    def _recipe(self, name: str) -> Recipe:
-        recipe, options = find_recipe(name), self.study.options.get(name, {})
-        if recipe.takes("checkpoint") and self.study.checkpoint and not recipe.options.get("checkpoint"):
-            options = {"checkpoint": self.study.checkpoint} | options
-        return recipe.with_options(**options)
-
-    def _varied(self, cell: Cell) -> Recipe:
-        options = {option: cell[option] for option in self.study.vary if option in cell}
-        return self.recipes[cell["learner"]].with_options(**options)
-
-    def _stream(self, cell: Cell) -> Stream:
-        stream = self.streams[cell["stream"]]
-        stream = stream if cell["nominal"] else replace(stream, nominal={})
-        return stream.shuffled(cell["shuffle"], cell["seed"]) if cell["shuffle"] else stream
+def main(configs: Path, arguments: Sequence[str]) -> None:
+    options = experiment_parser("study", configs).parse_args(arguments)
+    for path in options.files:
+        run_study(load_study(path, options.overrides), path.stem)

@@ -9,26 +9,26 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from tfmcache.cli import run_command
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench.measure import Bench, parse_budgets
 from tfmcache.evaluation.bench.report import log_report
 from tfmcache.evaluation.datasets import load_stream
-from tfmcache.evaluation.grid import cell_path
-from tfmcache.evaluation.metrics import WARMUP_ROWS, Scorecard
+from tfmcache.evaluation.learners.cached import Replayed
+from tfmcache.evaluation.metrics import WARMUP_ROWS
+from tfmcache.evaluation.prequential import prequential, task_of
+from tfmcache.evaluation.runner import Training, split_override
+from tfmcache.evaluation.studies.measures import Pass, scores
 from tfmcache.models import build_model
 from tfmcache.overrides import parse_overrides
-from tfmcache.serving.replay import Replay
 from tfmcache.tracking import start_run
-from tfmcache.training.config import TrainConfig, resolve
-from tfmcache.training.run import train
+from tfmcache.training.config import load_config
 
 TRANSFER_SCORES = ("accuracy", "kappa_t", "no_change", "majority")
 
 
 @dataclass
-class TrialConfig(TrainConfig):
+class TrialConfig:
     stream: str = "noaa"
     data: str | None = None  # the folder of stream files
     limit: int = 3000  # rows read
@@ -36,65 +36,43 @@ class TrialConfig(TrainConfig):
     scored: int = 100  # the last rows read, which that benchmark scores
 
 
-TRAINING_KEYS = {field.name for field in fields(TrainConfig)}
-TRIAL_KEYS = {field.name for field in fields(TrialConfig)} - TRAINING_KEYS
-
-
-def model_identity(config: TrainConfig) -> dict[str, Any]:
-    """All that the weights depend on, so that sweeps share the models they have in common."""
-    return {
-        key: value for key, value in asdict(config).items() if key in TRAINING_KEYS - {"out", "wandb_project"}
-    }
-
-
-def train_once(arguments: Sequence[str], config: TrainConfig, out: Path) -> Path:
-    """Trains in a folder of the model's own under `out`, or resumes there. Agents take turns."""
-    folder = cell_path(out / "models", model_identity(config)).with_suffix("")
-    with FileLock(folder.with_suffix(".lock")):
-        return train([*arguments, f"out={folder}"])
-
-
 class Trial:
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(self, arguments: Sequence[str], out: Path | None = None) -> None:
         """Checks all that can be checked before training."""
-        self.config = config = parse_overrides(TrialConfig, arguments)
-        resolve(config)
-        self.training = [item for item in arguments if item.lstrip("-").partition("=")[0] not in TRIAL_KEYS]
+        keys = {field.name for field in fields(TrialConfig)}
+        own = [argument for argument in arguments if split_override(argument)[0] in keys]
+        self.config = config = parse_overrides(TrialConfig, own)
+        others = [argument for argument in arguments if argument not in own]
+        self.given = load_config(others)
+        # An agent allows its command one wandb run, and that is the trial's.
+        self.training = Training([*others, "wandb_project=null"], out or Path(self.given.out or "runs"))
         self.stream = load_stream(config.stream, config.data, config.limit)
         self.budgets = parse_budgets(config.budgets) if config.budgets else []
-        model = build_model(config)
+        model, rows = build_model(self.given), len(self.stream.y)
         if not model.cacheable:
-            raise InputError(
-                "a trial serves from the cache: use mask=causal or mask=sliding, without inducing"
-            )
+            raise InputError("a trial serves from the cache: use a causal or sliding mask, without inducing")
         if self.stream.y.max() >= model.max_classes:
             raise InputError(f"{config.stream} has more than this model's {model.max_classes} classes")
-        if len(self.stream.y) < (needed := max(self.budgets, default=WARMUP_ROWS) + config.scored):
-            raise InputError(
-                f"this trial needs {needed:,} rows of {config.stream}, got {len(self.stream.y):,}"
-            )
+        if rows < (needed := max(self.budgets, default=WARMUP_ROWS) + config.scored):
+            raise InputError(f"this trial needs {needed:,} rows of {config.stream}, got {rows:,}")
 
-    def run(self, out: Path) -> dict[str, Any]:
-        """The benchmark's report, or else the scores of one cached pass."""
-        config, stream = self.config, self.stream
-        # An agent allows its command one wandb run, and that is the trial's.
-        checkpoint = train_once([*self.training, "wandb_project=null"], config, out)
+    def run(self) -> dict[str, Any]:
+        """The benchmark's report, or else the scores of one cached pass. Either is logged."""
+        config, stream, device = self.config, self.stream, self.given.device
+        checkpoint = self.training.checkpoint()
         if self.budgets:
-            bench = Bench(checkpoint, config.device, stream, len(stream.y) - config.scored, config.scored)
+            bench = Bench(checkpoint, device, stream, len(stream.y) - config.scored, config.scored)
             result = bench.run(self.budgets)
         else:
-            scorecard = Scorecard()
-            scorecard.update(stream.y, Replay(checkpoint, device=config.device).feed(stream.x, stream.y))
-            result = {f"transfer/{name}": scorecard.summary()[name] for name in TRANSFER_SCORES}
-        if run := start_run(config.wandb_project, checkpoint.parent, asdict(config)):
+            trace = prequential(Replayed(task_of(stream), str(checkpoint), device=device), stream)
+            found = {row["metric"]: float(row["value"]) for row in scores(Pass(trace))}
+            result = {f"transfer/{name}": found[name] for name in TRANSFER_SCORES}
+        settings = asdict(self.given) | asdict(config)
+        if run := start_run(self.given.wandb_project, checkpoint.parent, settings):
             with run:
                 log_report(run, result) if self.budgets else run.log(result)
         return result
 
 
 if __name__ == "__main__":
-    try:
-        trial = Trial(sys.argv[1:])
-        print(trial.run(Path(trial.config.out or "runs")))
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    sys.exit(run_command(lambda arguments: print(Trial(arguments).run())))

@@ -1,0 +1,100 @@
+"""python sweep.py NAME [key=value ...]: runs here the command lines that a wandb agent would."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tfmcache.errors import InputError
+from tfmcache.evaluation.grid import Axes, Job, product
+from tfmcache.evaluation.runner import experiment_parser, run_experiment, split_override
+from tfmcache.evaluation.sweeps.dashboard import REPORTS
+from tfmcache.evaluation.sweeps.programs import PROGRAMS
+from tfmcache.overrides import unknown
+
+DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
+MACROS = {"${args}": "--", "${args_no_hyphens}": ""}  # and what each puts before key=value
+
+
+@dataclass(frozen=True)
+class Sweep:
+    program: str
+    arguments: list[str]  # what follows the program in the file's command
+    cells: list[Axes]
+
+    def command_line(self, cell: Axes) -> list[str]:
+        """Values are spelled by `str`, as an agent does: None, True, False."""
+        spelled = {macro: [f"{start}{k}={v}" for k, v in cell.items()] for macro, start in MACROS.items()}
+        return [word for argument in self.arguments for word in spelled.get(argument, [argument])]
+
+    def job(self, cell: Axes, axes: Sequence[str], out: Path) -> Job:
+        identity, run = PROGRAMS[self.program](self.command_line(cell), out)
+        return Job(
+            {key: _label(key, cell[key]) for key in axes if key in cell},
+            identity,
+            run=lambda: {"rows": json.dumps(run())},
+            measure=lambda kept: json.loads(kept["rows"].item()),
+        )
+
+
+def _label(key: str, value: object) -> object:
+    """As the value should read in a table's row or a legend."""
+    if key == "config":
+        return Path(str(value)).stem
+    return (key if value else f"no {key}") if isinstance(value, bool) else value
+
+
+def _parse_yaml(text: str, where: object) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{where} is not YAML: {' '.join(str(error).split())}") from None
+
+
+def _values(name: str, parameter: Any) -> list[Any]:
+    match parameter:
+        case {"value": value}:
+            return [value]
+        case {"values": [_, *_] as values}:
+            return list(values)
+    raise InputError(f"the parameter {name} needs a value or a list of values to run locally")
+
+
+def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
+    """An override `key=value` fixes a parameter, and `key=[a,b]` makes it an axis."""
+    match _parse_yaml(path.read_text(encoding="utf-8"), path):
+        case {"program": str(program), "method": "grid", "parameters": dict(parameters)} as content:
+            command = [str(part) for part in content.get("command", DEFAULT_COMMAND)]
+        case _:
+            raise InputError(f"{path} needs a program, parameters and 'method: grid' to run locally")
+    arguments = command[command.index("${program}") + 1 :] if "${program}" in command else []
+    macros = {argument for argument in arguments if "${" in argument}
+    if not macros or macros - MACROS.keys():
+        raise InputError(f"the command in {path} must have ${{program}}, then {' or '.join(MACROS)} alone")
+    if program not in PROGRAMS:
+        raise unknown("program", program, PROGRAMS)
+    for key, text in map(split_override, overrides):
+        parameters[key] = {"values": _parse_yaml(text, key)} if text.startswith("[") else {"value": text}
+    return Sweep(program, arguments, product(**{key: _values(key, parameters[key]) for key in parameters}))
+
+
+def main(configs: Path, arguments: Sequence[str]) -> None:
+    parser = experiment_parser("sweep", configs)
+    parser.add_argument("--out", type=Path, default="runs/sweeps", help="(default: %(default)s)")
+    options = parser.parse_intermixed_args(arguments)
+    name = options.files[0].stem
+    os.environ.update(WANDB_MODE="offline", WANDB_RUN_GROUP=name, WANDB_SILENT="true")
+    sweeps = [load_sweep(path, options.overrides) for path in options.files]
+    cells = [cell for sweep in sweeps for cell in sweep.cells]
+    axes = [
+        key
+        for key in dict.fromkeys(key for cell in cells for key in cell)
+        # A benchmark's rows carry their own budget.
+        if key in ("config", "stream") or (key != "budgets" and len({str(c.get(key)) for c in cells}) > 1)
+    ]
+    jobs = [sweep.job(cell, axes, options.out) for sweep in sweeps for cell in sweep.cells]
+    run_experiment(jobs, REPORTS, options.out, name)
