@@ -3,16 +3,21 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
+import pandas as pd
 import pytest
 import torch
 
 from priors.drift import DRIFTS
 from tfmcache.errors import InputError
 from tfmcache.models import build_model
-from tfmcache.models.checkpoint import load_checkpoint
+from tfmcache.models.checkpoint import load_checkpoint, save_checkpoint
+from tfmcache.models.config import FAMILIES
+from tfmcache.training.batches import draw_batch, predict_batch
 from tfmcache.training.config import load_config
-from tfmcache.training.run import train
+from tfmcache.training.run import main, run_name, train
+from tfmcache.training.validation import score_streams, summarise
 
 ROOT = Path(__file__).parents[2]
 TINY = [
@@ -50,12 +55,15 @@ def test_every_family_trains_under_every_mask(tmp_path, family, mask):
     )
     assert weights(path).isfinite().all() and 0 < (weights(path) - initial).abs().max() < 0.1
     (row,) = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
-    assert all(0 <= float(row[f"val/accuracy_{drift}"]) <= 1 for drift in DRIFTS)
+    protocol = "val_split" if mask == "bidirectional" else "val"
+    assert all(0 <= float(row[f"{protocol}/accuracy_{drift}"]) <= 1 for drift in DRIFTS)
 
 
-@pytest.mark.parametrize("optimizer", ["schedulefree", "adamw", "muon"])
-def test_training_lowers_the_validation_loss(tmp_path, optimizer):
-    options = ["model=nanotabpfn", f"optimizer={optimizer}", "lr=3e-3", "batch=16", "validation_streams=32"]
+@pytest.mark.parametrize(
+    "choice", ["optimizer=schedulefree", "optimizer=adamw", "optimizer=muon", "model=nanotabstream"]
+)
+def test_training_lowers_the_validation_loss(tmp_path, choice):
+    options = [choice, "lr=3e-3", "batch=16", "validation_streams=16"]
     short, long = (
         train([*TINY, *options, f"steps={steps}", f"out={tmp_path / str(steps)}"]) for steps in (1, 40)
     )
@@ -74,6 +82,7 @@ def test_a_killed_run_leaves_a_whole_checkpoint_and_resumes_to_the_same_weights(
     resumed = train([*killed, f"steps={steps}"])
     straight = train([*options, f"out={tmp_path / 'straight'}", f"steps={steps}"])
     torch.testing.assert_close(weights(resumed), weights(straight), atol=1e-4, rtol=0)
+    assert pd.read_csv(resumed.with_name("metrics.csv"))["step"].tolist() == list(range(1, steps + 1))
     finished = resumed.read_bytes()
     assert train([*killed, f"steps={steps}"]).read_bytes() == finished
 
@@ -109,6 +118,76 @@ def test_another_run_is_never_overwritten(tmp_path):
         train([*TINY, "window=16", "steps=1", f"out={tmp_path}"])
 
 
+def test_a_shorter_run_never_gets_a_longer_one_s_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    long, short = (train([*TINY, f"steps={steps}"]) for steps in (4, 2))
+    assert [load_checkpoint(path).training["metrics"]["step"] for path in (long, short)] == [4, 2]
+    with pytest.raises(InputError, match="4 steps, more than asked"):
+        train([*TINY, "steps=2", f"out={long.parent}"])
+
+
+def test_a_run_is_known_by_the_content_of_its_start(tmp_path):
+    start, names = tmp_path / "start.safetensors", set()
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        save_checkpoint(build_model(load_config(TINY)), start, {})
+        names.add(run_name(load_config([*TINY, f"init={start}"])))
+    assert len(names) == 2
+
+
+def test_a_finished_run_logs_its_results_again(tmp_path, monkeypatch):
+    runs = [MagicMock(), MagicMock()]
+    for run in runs:
+        monkeypatch.setattr("tfmcache.training.run.start_run", lambda *_, run=run: run)
+        train([*TINY, "steps=2", f"out={tmp_path}"])
+    assert "val/accuracy" in runs[0].log.call_args.args[0]
+    assert runs[1].log.call_args_list == runs[0].log.call_args_list
+
+
+def test_workers_draw_the_same_batches(tmp_path):
+    alone, helped = (train([*TINY, "steps=3", f"workers={n}", f"out={tmp_path / str(n)}"]) for n in (0, 1))
+    assert torch.equal(weights(alone), weights(helped))
+
+
+def test_the_papers_command_trains_its_model_and_says_what_comes_next(tmp_path, capsys):
+    assert load_config(["mask=sliding", "window=256"]).model == "nanotabpfn"
+    assert load_config(["model=nanotabstream"]).window == 2048
+    main([*TINY, "steps=1", "validation_streams=0", f"out={tmp_path}"])
+    assert capsys.readouterr().out.count(f"--checkpoint {tmp_path / 'model.safetensors'}") == 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_streams_always_outgrow_the_window(family):
+    config = load_config([f"model={family}", "window=2048", "device=cpu"])
+    assert config.history + config.rows > config.window
+    with pytest.raises(InputError, match="never outgrow"):
+        train([f"model={family}", "window=64", "rows=64", "history=0"])
+
+
+def test_every_mask_gets_the_same_streams_and_targets_when_queries_are_set():
+    drawn = []
+    for mask in ("bidirectional", "causal", "sliding"):
+        config = load_config([*TINY, f"mask={mask}", "queries=8"])
+        model = build_model(config)
+        drawn.append([predict_batch(model, draw_batch(config, model, [n]), 8)[1] for n in range(4)])
+    torch.testing.assert_close(drawn[0], drawn[1])
+    torch.testing.assert_close(drawn[0], drawn[2])
+
+
+def test_validation_ignores_the_run_s_seed_and_batch_and_the_order_of_kinds(monkeypatch):
+    options = [*TINY, "mask=bidirectional", "short_contexts=8", "validation_streams=2"]
+    model = build_model(load_config(options))
+    scores = score_streams(load_config(options), model)
+    assert scores.groupby("protocol")["loss"].mean().nunique() == 2
+    monkeypatch.setattr("tfmcache.training.validation.DRIFTS", list(DRIFTS)[::-1])
+    assert summarise(score_streams(load_config([*options, "seed=3", "batch=5"]), model)) == summarise(scores)
+
+
+def test_shipped_recipes_are_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_config(["config=default"]) == load_config(["config=configs/default.yaml"])
+
+
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
@@ -120,6 +199,7 @@ def test_another_run_is_never_overwritten(tmp_path):
         ("window=many", "window.*Integer"),
         ("window=0", "window must be above 0"),
         ("minutes=-1", "minutes must be above 0"),
+        ("config=nanotabpfm", "did you mean 'nanotabpfn'"),
         ("steps", "expected key=value"),
     ],
 )

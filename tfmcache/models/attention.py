@@ -8,6 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from tfmcache.models.memory import Memory
 from tfmcache.models.state import Field, Layout
 
+FEW_TOKENS = 32  # a GPU's fused kernels pad so few to a whole tile, which plain products outrun
+
 
 class DatapointAttention(nn.Module):
     """Multi-head attention down each track (a column, or whole rows) over the rows that the mask shows."""
@@ -18,7 +20,9 @@ class DatapointAttention(nn.Module):
         self.heads, self.head_width = heads, width // heads
         self.project = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
-        self.log_slopes = nn.Parameter(torch.linspace(-8, -3, heads)[:, None, None]) if recency_bias else None
+        self.log_slopes = (
+            nn.Parameter(torch.linspace(-8, -1.5, heads)[:, None, None]) if recency_bias else None
+        )
         # Each row starts out averaging the rows that resemble it. From torch's default weights, a small
         # model spends its first hundreds of steps on the class shares alone.
         with torch.no_grad():
@@ -74,7 +78,11 @@ class TokenAttention(nn.Module):
         )
         if self.rotary:
             queries, keys = _rotate(queries), _rotate(keys)
-        mixed = scaled_dot_product_attention(self.scale_queries(queries, keys), keys, values)
+        queries = self.scale_queries(queries, keys)
+        if keys.is_cuda and keys.shape[-2] <= FEW_TOKENS:
+            mixed = (queries @ keys.mT * keys.shape[-1] ** -0.5).softmax(-1) @ values
+        else:
+            mixed = scaled_dot_product_attention(queries, keys, values)
         return self.output(rearrange(mixed, "(s r) h n d -> s r n (h d)", s=tokens.shape[0]))
 
 

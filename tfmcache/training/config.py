@@ -1,7 +1,8 @@
 """Every key that `train.py` takes. The model's own keys are in tfmcache/models/config.py."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from priors.drift import DRIFTS
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_CLASSES, MAX_COLUMNS
-from tfmcache.models.config import ModelConfig
+from tfmcache.models.checkpoint import load_checkpoint
+from tfmcache.models.config import FAMILIES, ModelConfig
 from tfmcache.overrides import parse_overrides, unknown
 
 
@@ -26,6 +28,8 @@ class PriorConfig:
 class TrainConfig(ModelConfig):
     """Keys left at 0 get a default that suits the device and the family: see `resolve`."""
 
+    model: Literal[tuple(FAMILIES)] = "nanotabpfn"  # type: ignore[valid-type]
+    window: int = 256  # nanoTabStream's default is that of ModelConfig
     steps: int | None = None  # training stops at whichever bound comes first
     minutes: float | None = None  # 10 if there is no bound at all
     out: str | None = None  # a folder under runs/, named after the config
@@ -33,6 +37,7 @@ class TrainConfig(ModelConfig):
     seed: int = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int = 1
+    workers: int | None = None  # processes that draw batches, for each device; none on a CPU
     optimizer: Literal["schedulefree", "adamw", "muon"] = "schedulefree"
     lr: float = 0.0
     weight_decay: float = 0.01
@@ -40,15 +45,19 @@ class TrainConfig(ModelConfig):
     batch: int = 0  # streams per step and device, at ten columns; fewer when they are wider
     rows: int = 0  # scored rows per stream
     history: int | None = None  # at most this many rows fill the cache before the scored ones
+    queries: int = 0  # score only this many last rows, asked at once, as a bidirectional model must
     prior: PriorConfig = field(default_factory=PriorConfig)
     validate_every: int = 500  # steps
-    validation_streams: int = 16  # per drift kind
+    validation_streams: int = 64  # per drift kind; 0 skips validation
     validation: Literal["prequential", "split"] = "prequential"  # split: one context, then its queries
+    short_contexts: list[int] = field(default_factory=list)  # an uncached model is also scored on these
     save_every: int = 50  # steps
     wandb_project: str | None = "tfmcache"  # null logs to the CSV file alone
 
 
 MAY_BE_ZERO = {"seed", "weight_decay", "warmup_steps", "history", "inducing", "temporal_share", "delay_share"}
+MAY_BE_ZERO |= {"workers", "queries", "validation_streams"}
+NO_EFFECT = {"out", "device", "workers", "validate_every", "save_every", "wandb_project"}  # on a run's result
 UPPER_LIMITS = {"temporal_share": 1, "delay_share": 1, "max_columns": MAX_COLUMNS, "max_classes": MAX_CLASSES}
 
 
@@ -77,13 +86,17 @@ def resolve(config: TrainConfig) -> TrainConfig:
     config.lr = config.lr or (5e-3 if is_ours else 1e-3)
     config.batch = config.batch or (64 if on_gpu and is_ours else 16 if on_gpu else 4 if is_ours else 2)
     # Twice the window trains the steady state; our family reaches it through `history` instead.
-    config.rows = config.rows or (384 if is_ours else min(2 * config.window, 2048 if on_gpu else 512))
+    config.rows = config.rows or (384 if is_ours else max(2 * config.window, 16))
+    if config.workers is None:
+        config.workers = min(8, (os.cpu_count() or 1) // config.devices - 1) if on_gpu else 0
     if config.history is None:
         config.history = config.window + 128 if is_ours else 0
 
     _check_ranges(config)
     if config.rows < 16 or config.prior.max_classes < 2 or not config.prior.drifts:
         raise InputError("training needs at least 16 rows, 2 classes and one drift kind")
+    if config.queries >= config.rows or min(config.short_contexts, default=1) < 1:
+        raise InputError("queries must be fewer than rows, and short_contexts above 0")
     for size in (config.nanotabpfn, config.nanotabicl):
         if size.width % (2 * size.heads):
             raise InputError(f"width {size.width} must be an even multiple of the {size.heads} heads")
@@ -94,4 +107,13 @@ def resolve(config: TrainConfig) -> TrainConfig:
 
 
 def load_config(arguments: Sequence[str]) -> TrainConfig:
-    return resolve(parse_overrides(TrainConfig, arguments))
+    config = parse_overrides(TrainConfig, arguments)
+    if config.model == "nanotabstream":
+        config = parse_overrides(TrainConfig, arguments, window=ModelConfig.window)
+    return resolve(config)
+
+
+def run_identity(config: TrainConfig) -> dict[str, Any]:
+    """All that a run's weights and scores depend on. A checkpoint to start from counts by its content."""
+    values = {key: value for key, value in asdict(config).items() if key not in NO_EFFECT}
+    return values | {"init": config.init and load_checkpoint(config.init).fingerprint}

@@ -37,9 +37,8 @@ def finetune(
                 torch.tensor(x[None, rows]).double(), torch.tensor(y[None, rows]), classes, history, 0
             )
             optimizer.zero_grad()
-            loss_and_accuracy(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))[
-                0
-            ].backward()
+            losses, _ = loss_and_accuracy(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))
+            losses.mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
     save_checkpoint(
