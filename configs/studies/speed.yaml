@@ -4,6 +4,7 @@ learners: [tfmcache_dicts, tfmcache, arf, srp, river_arf]
 streams: [electricity, agr_a, rbf_m, covtype_part, gas_shuffled]
 options:
   tfmcache: {device: cpu}
+  tfmcache_dicts: {device: cpu}
 limit: 8192
 timing_warmup: 2048  # the cache is full, and Java has compiled its hot paths
 redo: ${learners}  # times are only comparable within one run
