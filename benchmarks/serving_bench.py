@@ -28,7 +28,6 @@ from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.serving.pool import read_snapshot
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import Setup, pick_device
-from tfmcache.serving.stream import CachedStream
 
 Table = Iterator[dict[str, Any]]
 FULL = 2048  # rows that fill the default cache
@@ -149,16 +148,13 @@ for row in range(40):
 
 def million(device: str) -> Table:
     """One stream replayed for a million rows; at each mark, the next rows are also served one at a time."""
-    replay, served = Replay(device=device), CachedStream(device=device)
+    replay = Replay(device=device)
     for part in range(100):
         x, y = draw(10_000 + 256, seed=part)
         replay_ms = 1e3 * seconds(replay.feed, x[:10_000], y[:10_000]) / 10_000
         if part + 1 not in (1, 10, 100):
             continue
-        served.pool.release(served.cache)
-        served.cache.columns, served.cache.classes = replay.columns, replay.classes
-        served.cache.written = int(replay.state["written"])
-        served.pool.place(served.cache, replay.state)
+        served = replay.live()
         times, worst = [], 0.0
         for row, label, expected in zip(
             x[10_000:], y[10_000:], replay.feed(x[10_000:], y[10_000:]), strict=True

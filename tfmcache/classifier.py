@@ -1,16 +1,18 @@
 """StreamClassifier: one cached stream behind River's interface."""
 
+import copy
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
 from river import base
 
 from tfmcache.atomic import write_atomically
 from tfmcache.errors import InputError
-from tfmcache.serving.pool import SNAPSHOT_VERSION, StreamPool, read_snapshot
-from tfmcache.serving.setup import check_count
+from tfmcache.models import scaling
+from tfmcache.serving.pool import StreamPool, read_snapshot
+from tfmcache.serving.setup import Setup, check_count, find_checkpoint, usable_device
+from tfmcache.serving.stream import from_arrays
 from tfmcache.tensorfile import Contents
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ class StreamClassifier(base.Classifier):
     budget
         How many rows the cache holds. By default, and at most, the model's window.
     delay
-        How many other rows are predicted before a row's label arrives.
+        How many other rows are predicted before a row's label arrives. By default it is worked out.
     device
         "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
 
@@ -46,11 +48,11 @@ class StreamClassifier(base.Classifier):
         self,
         checkpoint: str | Path | None = None,
         budget: int | None = None,
-        delay: int = 0,
+        delay: int | None = None,
         device: str | None = None,
     ) -> None:
         self.checkpoint, self.budget, self.device = checkpoint, budget, device
-        self.delay = check_count("the delay", delay, 0)
+        self.delay = None if delay is None else check_count("the delay", delay, 0)
         self._pool = StreamPool(checkpoint, budget, device)
         self._pool.open(STREAM)
 
@@ -61,51 +63,82 @@ class StreamClassifier(base.Classifier):
     def learn_one(self, x: dict[Any, Any], y: Any) -> None:
         self._pool.learn([STREAM], [x], [y])
 
-    def predict_proba_one(self, x: dict[Any, Any], **_: Any) -> dict[Any, float]:
-        """Probabilities of every label learned so far: empty before the first."""
-        return self._pool.predict([STREAM], [x], [self.delay])[0]
+    def predict_proba_one(
+        self, x: dict[Any, Any], gap: int | None = None, **unknown: Any
+    ) -> dict[Any, float]:
+        """Probabilities of every label learned so far: empty before the first. `gap` is this row's delay."""
+        if unknown:
+            raise InputError(f"unknown argument {next(iter(unknown))!r}: a prediction takes only x and gap")
+        return self._pool.predict([STREAM], [x], [self.delay if gap is None else gap])[0]
 
     def learn_many(self, X: "pd.DataFrame", y: "pd.Series") -> None:
         """Learn the rows in order."""
-        self._pool.learn([STREAM] * len(X), X.to_dict("records"), list(y))
+        labels: Any = y
+        if getattr(y, "ndim", 1) == 2 and y.shape[1] == 1:
+            labels = y.iloc[:, 0] if hasattr(y, "iloc") else y[:, 0]
+        rows = _as_dicts(X)
+        self._pool.learn([STREAM] * len(rows), rows, labels)
 
     def predict_proba_many(self, X: "pd.DataFrame") -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame([self.predict_proba_one(x) for x in X.to_dict("records")], index=X.index)
+        return pd.DataFrame([self.predict_proba_one(x) for x in _as_dicts(X)], index=X.index)
 
     def predict_many(self, X: "pd.DataFrame") -> "pd.Series":
         import pandas as pd
 
-        return pd.Series([self.predict_one(x) for x in X.to_dict("records")], index=X.index)
+        return pd.Series([self.predict_one(x) for x in _as_dicts(X)], index=X.index)
 
     def save(self, path: str | Path) -> None:
-        """Write the stream's state. The weights are named in it, not copied."""
-        write_atomically(Path(path), self._pool.snapshot(STREAM, delay=self.delay))
+        """Write the stream's state, for its owner's eyes if the file is new. The weights are only named."""
+        write_atomically(Path(path), self._pool.snapshot(STREAM, delay=self.delay), private=True)
 
     @classmethod
-    def load(cls, path: str | Path, checkpoint: str | Path | None = None, device: str | None = None) -> Self:
-        """Resume a saved stream. Name the checkpoint only if its file has moved."""
+    def load(
+        cls,
+        path: str | Path,
+        checkpoint: str | Path | None = None,
+        device: str | None = None,
+        relearn: bool = False,
+        budget: int | None = None,
+    ) -> Self:
+        """Resume a saved stream. Name the checkpoint only if its file has moved.
+
+        With `relearn`, the stored rows are learned anew by `checkpoint` (the shipped model by default), and
+        `budget` may change. It stays if it was small, and otherwise becomes that checkpoint's default.
+        """
         snapshot = read_snapshot(Path(path).read_bytes(), str(path))
         header = snapshot.header
-        model = cls(
-            checkpoint or header["checkpoint"]["name"], header["budget"], header.get("delay", 0), device
-        )
+        if not relearn:
+            checkpoint = find_checkpoint(**header["checkpoint"]) if checkpoint is None else checkpoint
+            Setup.load(checkpoint, None, device).require(**header["checkpoint"])
+            budget = header["budget"] if budget is None else budget
+        elif budget is None and header["budget"] < scaling.WINDOW:
+            budget = min(header["budget"], Setup.load(checkpoint, None, device).budget)
+        model = cls(checkpoint, budget, header.get("delay"), device)
         model._pool.close(STREAM)
-        model._pool.open(STREAM, snapshot)
+        model._pool.open(STREAM, snapshot, relearn)
         return model
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Plain arrays and text: equal states give equal pickles, which River checks, and need no GPU.
-        tensors, header = self._pool.contents(STREAM)
-        arrays = {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
-        return self.__dict__ | {"_pool": (SNAPSHOT_VERSION, arrays, json.dumps(header))}
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        version, arrays, header = state["_pool"]
-        if version != SNAPSHOT_VERSION:
-            raise InputError(f"the pickle has format {version}, but this tfmcache reads {SNAPSHOT_VERSION}")
-        contents = Contents({name: torch.tensor(array) for name, array in arrays.items()}, json.loads(header))
-        self.__dict__ = state | {"device": state["device"] if torch.cuda.is_available() else "cpu"}
-        self._pool = StreamPool(contents.header["checkpoint"]["name"], self.budget, self.device)
-        self._pool.open(STREAM, contents)
+        state = state | {"device": usable_device(state["device"])}
+        if isinstance(state["_pool"], tuple):  # format 1, which took any budget and used at most the window
+            _, arrays, text = state["_pool"]
+            header = json.loads(text)
+            pool = StreamPool(find_checkpoint(**header["checkpoint"]), header["budget"], state["device"])
+            pool.open(STREAM, Contents(from_arrays(arrays), header))
+            state |= {"_pool": pool, "budget": state["budget"] and header["budget"]}
+        self.__dict__ = state
+
+
+def _as_dicts(X: "pd.DataFrame") -> list[dict[Any, Any]]:
+    import pandas as pd
+
+    if not isinstance(X, pd.DataFrame):
+        raise InputError(f"expected a pandas frame, got a {type(X).__name__}")
+    if not X.columns.is_unique:
+        raise InputError(f"two columns are named {X.columns[X.columns.duplicated()][0]!r}")
+    return X.to_dict("records")

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tfmcache.errors import InputError
 
+STAMP = ("format", "format_version", "sha256")  # the keys that `pack` adds to a header
+
 
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]
@@ -20,32 +22,34 @@ def digest(tensors: dict[str, Tensor], header: dict[str, Any]) -> str:
     hashed = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         hashed.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        hashed.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
 def pack(kind: str, version: int, tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {key: json.dumps(value) for key, value in header.items()}
-    stamp = {"format": f"tfmcache {kind}", "format_version": str(version), "sha256": digest(tensors, header)}
+    stamp = dict(zip(STAMP, (f"tfmcache {kind}", str(version), digest(tensors, header)), strict=True))
     return safetensors.torch.save(tensors, metadata | stamp)
 
 
+def check_version(kind: str, newest: int, found: Any, source: str) -> None:
+    if str(found) not in map(str, range(1, newest + 1)):
+        raise InputError(f"{source} has {kind} format {found}, but this tfmcache reads {newest}: upgrade it")
+
+
 def unpack(kind: str, version: int, content: bytes, source: str) -> Contents:
-    """`source` names the file in messages."""
+    """Reads formats up to `version`. `source` names the file in messages."""
     try:
         tensors = safetensors.torch.load(content)
         # The library gives metadata only for files on disk; it is the JSON after an 8-byte length.
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__", {})
         if metadata.pop("format", None) != f"tfmcache {kind}":
             raise InputError(f"{source} is not a tfmcache {kind}")
-        if (found := metadata.pop("format_version")) != str(version):
-            raise InputError(
-                f"{source} has {kind} format {found}, but this tfmcache reads {version}: upgrade it"
-            )
+        check_version(kind, version, metadata.pop("format_version"), source)
         checksum = metadata.pop("sha256")
         header = {key: json.loads(value) for key, value in metadata.items()}
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
+    except (safetensors.SafetensorError, json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
         raise InputError(f"{source} is damaged, cut short or not a tfmcache {kind} ({error})") from None
     if digest(tensors, header) != checksum:
         raise InputError(f"{source} is damaged: its checksum does not match")

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tfmcache.models import FAMILIES
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.models.state import empty_state
 from tfmcache.serving import step
@@ -17,7 +18,7 @@ from tfmcache.serving.setup import Setup
 from tfmcache.training.batches import draw_batch, predict_batch
 from tfmcache.training.config import load_config
 
-pytestmark = pytest.mark.parametrize("family", ["nanotabstream", "nanotabpfn", "nanotabicl"])
+pytestmark = pytest.mark.parametrize("family", FAMILIES)
 
 
 class OnlyOn(TorchDispatchMode):
@@ -34,14 +35,14 @@ class OnlyOn(TorchDispatchMode):
 def test_the_step_never_waits_for_the_host_as_cuda_graphs_require(tiny_checkpoint, family, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it has no meta mode
     meta = torch.device("meta")  # has no values, so reading one raises
-    setup = Setup(load_checkpoint(tiny_checkpoint(family, recency_bias=True), meta), 24, meta)
+    setup = Setup(load_checkpoint(tiny_checkpoint(family, "sinks", recency_bias=True), meta), 24, meta)
     shape = setup.shape(3, 2)
-    runtime = EagerRuntime(setup, shape, empty_state(setup.layout(shape), 4, meta))
+    runtime = EagerRuntime(setup, shape, layout := setup.layout(shape), empty_state(layout, 4, meta))
     slots, x = torch.zeros(2, dtype=torch.long, device=meta), torch.zeros(2, 3, device=meta).double()
     with OnlyOn("meta"):
         logits, *_ = runtime._step(step.predict, slots, x, torch.zeros(2, device=meta))
         (entries,) = runtime._step(step.encode, slots, x, torch.zeros(2, shape.classes, device=meta))
-        runtime._write(slots, x, entries)
+        runtime._write(slots, slots, x, entries)
     assert logits.shape == (2, shape.classes)
 
 

@@ -45,10 +45,10 @@ def test_closing_streams_returns_their_memory():
     pool.learn(list(pool), [{"x": 1}] * 32, ["a"] * 32)
     for name in range(31):
         pool.close(name)
-    (bank,) = pool.caches.banks.values()
+    (bank,) = pool.banks.banks.values()
     assert len(bank.state["written"]) <= 4
     pool.close(31)
-    assert not pool.caches.banks
+    assert not pool.banks.banks
     with pytest.raises(InputError, match="no open stream"):
         pool.predict([31], [{}])
 
@@ -64,11 +64,12 @@ def test_a_family_with_few_classes_refuses_one_more_and_goes_on(tiny_checkpoint)
 
 def test_a_traced_graph_is_kept_on_disk_and_a_damaged_one_replaced(tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("TFMCACHE_CACHE", str(tmp_path))
-    arguments = Setup.load(tiny_checkpoint("nanotabpfn"), None, "cpu"), Shape(2, 4), step.predict, 1
-    load = export.load_session.__wrapped__
+    inputs = ((1, 2), "float64"), ((1,), "float32")
+    arguments = Setup.load(tiny_checkpoint("nanotabpfn"), None, "cpu"), Shape(2, 4), step.predict, inputs
+    load = export._load_graph.__wrapped__
     load(*arguments)
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:-100])
-    load(*arguments)
+    graph = load(*arguments)
     monkeypatch.setattr(export, "_trace", None)
-    assert load(*arguments).get_outputs()[0].shape == [1, 4]
+    assert graph and load(*arguments) == graph

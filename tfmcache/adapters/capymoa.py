@@ -6,11 +6,12 @@ import numpy as np
 from capymoa.base import Classifier
 
 from tfmcache.classifier import StreamClassifier
+from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source
 
 
 class CapyMOAClassifier(Classifier):
-    """For `prequential_evaluation`; with delayed labels, pass the same number as `delay`."""
+    """For CapyMOA's prequential evaluations. Nothing is random, so any seed gives the same."""
 
     def __init__(
         self,
@@ -18,9 +19,11 @@ class CapyMOAClassifier(Classifier):
         random_seed: int = 1,
         checkpoint: Source = None,
         budget: int | None = None,
-        delay: int = 0,
+        delay: int | None = None,
         device: str | None = None,
     ) -> None:
+        if schema.is_regression():
+            raise InputError("the schema's target is a number, and a classifier needs classes")
         super().__init__(schema, random_seed)
         self.model = StreamClassifier(checkpoint, budget, delay, device)
 

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -16,10 +16,14 @@ RAW_VALUES = {"dtype": None, "ensure_all_finite": False}  # text, dates and miss
 
 
 class SklearnClassifier(ClassifierMixin, BaseEstimator):
-    """Rows are learned in their order, as a stream; each row of a query comes `delay` rows later."""
+    """Rows are learned in their order, as a stream. The arguments are StreamClassifier's."""
 
     def __init__(
-        self, checkpoint: Source = None, budget: int | None = None, delay: int = 0, device: str | None = None
+        self,
+        checkpoint: Source = None,
+        budget: int | None = None,
+        delay: int | None = None,
+        device: str | None = None,
     ) -> None:
         self.checkpoint, self.budget, self.delay, self.device = checkpoint, budget, delay, device
 
@@ -42,7 +46,7 @@ class SklearnClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
         rows = _as_dicts(validate_data(self, _keep_types(X), reset=False, **RAW_VALUES))
-        answers = map(self.model_.predict_proba_one, rows)
+        answers = (self.model_.predict_proba_one(row, self.delay) for row in rows)
         return np.array([[answer.get(code, 0.0) for code in range(len(self.classes_))] for answer in answers])
 
     def predict(self, X: Any) -> np.ndarray:
@@ -50,7 +54,12 @@ class SklearnClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[best]
 
     def _learn(self, X: Any, y: Any, classes: Any, restart: bool) -> Self:
-        X, y = validate_data(self, _keep_types(X), y, reset=restart, **RAW_VALUES)
+        model = StreamClassifier(**self.get_params()) if restart else self.model_
+        for name in ("checkpoint", "budget", "device"):
+            if getattr(self, name) != getattr(model, name):
+                raise InputError(f"the {name} has changed since the first call; `fit` starts a new stream")
+        checked = clone(self) if restart else self  # a refused `fit` leaves the fitted model whole
+        X, y = validate_data(checked, _keep_types(X), y, reset=restart, **RAW_VALUES)
         check_classification_targets(y)
         classes = np.unique(y if classes is None else classes)
         if len(classes) > MAX_CLASSES:
@@ -58,7 +67,8 @@ class SklearnClassifier(ClassifierMixin, BaseEstimator):
         if len(undeclared := np.setdiff1d(y, classes)):
             raise InputError(f"y has labels that are not in classes: {undeclared.tolist()}")
         if restart:
-            self.classes_, self.model_ = classes, StreamClassifier(**self.get_params())
+            kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
+            self.__dict__ = kept | vars(checked) | {"classes_": classes, "model_": model}
         for row, code in zip(_as_dicts(X), np.searchsorted(classes, y).tolist(), strict=True):
             self.model_.learn_one(row, code)
         return self

@@ -7,6 +7,7 @@ from tfmcache.limits import MAX_CLASSES
 from tfmcache.models import scaling
 from tfmcache.models.attention import DatapointAttention
 from tfmcache.models.config import ModelConfig
+from tfmcache.models.masks import MASKS
 from tfmcache.models.memory import Memory
 from tfmcache.models.state import Field, Layout, State
 
@@ -23,11 +24,21 @@ class Model(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.mask = config, MASKS[config.mask](config.window)
 
     @property
     def cacheable(self) -> bool:
-        return self.config.mask != "bidirectional"
+        return self.mask.cacheable
+
+    @property
+    def late_rings(self) -> list[str]:
+        """The rings whose entries come from a late row's prediction."""
+        layout = self.layout(1, self.class_slots(1), self.mask.fewest_rows)
+        return [name for name, field in layout.items() if field.as_predicted]
+
+    def start_from(self, source: "Model") -> None:
+        """Take the weights of another model, for `init=`."""
+        self.load_state_dict(source.state_dict())
 
     def column_slots(self, columns: int) -> int:
         """The width to serve a stream with this many columns at; the rest is missing."""
@@ -37,9 +48,9 @@ class Model(nn.Module):
         """The width of the one-hot labels and of the logits for a stream with this many classes."""
         return self.max_classes
 
-    def layout(self, columns: int, classes: int, capacity: int) -> Layout:
-        """The state of a stream that remembers `capacity` rows. Families add their rings to this."""
-        return scaling.layout(columns, capacity)
+    def layout(self, columns: int, classes: int, rows: int) -> Layout:
+        """The state of a stream whose longest rings hold this many rows. Families add their rings to this."""
+        return scaling.layout(columns, rows)
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
         """Logits (streams, rows, classes).
@@ -48,6 +59,10 @@ class Model(nn.Module):
         counts the unlabelled rows between a query and the newest row it can read.
         """
         raise NotImplementedError
+
+    def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
+        """Write the exact entries of rows that were predicted earlier. The late rings may be left out."""
+        self(cells, labels, gap, memory)
 
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Fill the rings with rows whose predictions are not needed, as cheaply as the family allows."""
@@ -69,11 +84,11 @@ class TwoPassModel(Model):
         """Logits from z-scores (streams, rows, columns), which are 0 where missing."""
         raise NotImplementedError
 
-    def layout(self, columns: int, classes: int, capacity: int) -> Layout:
-        layout = super().layout(columns, classes, capacity) | {"labels": Field(capacity, (classes,))}
+    def layout(self, columns: int, classes: int, rows: int) -> Layout:
+        layout = super().layout(columns, classes, rows) | {"labels": Field(rows, (classes,))}
         for layer in self.modules():
             if isinstance(layer, DatapointAttention):
-                layout |= layer.layout(self.tracks(layer, columns), capacity)
+                layout |= layer.layout(self.tracks(layer, columns), rows)
         return layout
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:

@@ -4,13 +4,15 @@ A model calls `read(name, entry)` for each of its rings, where `entry(labels)` g
 will leave in that ring. The same forward pass then serves a query, a chunk and a whole training sequence.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from tfmcache.models.masks import MASKS
-from tfmcache.models.state import State, append_rows, slot_ages
+from tfmcache.models.masks import Mask
+from tfmcache.models.schedule import Queries
+from tfmcache.models.state import State, append_rows
 from tfmcache.models.state import join as join
 
 Entry = Callable[[Tensor], Tensor]  # one-hot labels (streams, rows, classes) -> (streams, ..., rows, width)
@@ -23,8 +25,8 @@ HIDDEN_BIAS = -1e20  # finite too, so that it can be multiplied by a weight that
 class Memory:
     """For queries: each reads the rings as they stand. Entries are kept until their label is known."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, mask: Mask) -> None:
+        self.state, self.mask = state, mask
         self.entries: dict[str, Entry] = {}
         self._views: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -49,64 +51,112 @@ class Memory:
         return self.state["written"][:, None]
 
     def _view(self, name: str) -> tuple[Tensor, Tensor]:
-        capacity = int(self.state[name].shape[-2])
-        if capacity not in self._views:
-            self._views[capacity] = self._mask(capacity)
-        return self._views[capacity]
+        size = self.state[name].shape[-2]  # never made an int, so that a traced graph serves every size
+        if int(size) not in self._views:
+            self._views[int(size)] = self._look(size)
+        return self._views[int(size)]
 
-    def _mask(self, capacity: int) -> tuple[Tensor, Tensor]:
-        ages = slot_ages(self.state["written"], capacity)[:, None]
-        return ages, (ages == 0).float() * EMPTY_SLOT_BIAS
+    def _look(self, size: int) -> tuple[Tensor, Tensor]:
+        ages = self.mask.ages(self.state["written"], size)[:, None]
+        bias = (ages == 0).float() * EMPTY_SLOT_BIAS
+        if not self.mask.has_holes:
+            return ages, bias
+        visible = self.mask.visible(ages).float()
+        return ages * visible, bias + ages.sign() * (1 - visible) * HIDDEN_BIAS
+
+    def keep_answers(self, name: str, entry: Entry, asked: Queries) -> None:
+        """Queue the queries' entries for an `as_predicted` ring, each at its row's turn to be learned.
+
+        The queue is part of the state, and starts at the next row to be learned. A row that was never asked
+        about has zeros.
+        """
+        if asked.labels is None or asked.turn is None:
+            raise ValueError(f"the ring {name} is kept as predicted, so queries need their labels and turns")
+        kept = (asked.turn >= 0).nonzero()[:, 0]
+        if len(kept):
+            places = asked.turn[kept] - self.state["written"][0]
+            queue = self._queue(name, int(places.max()) + 1)
+            entries = entry(asked.labels)[:, kept].to(queue.dtype)
+            self.state[f"queued_{name}"] = queue.index_copy(1, places, entries)
+
+    def _queue(self, name: str, rows: int) -> Tensor:
+        queue = self.state.get(f"queued_{name}", self.state[name][:, :0])
+        return pad(queue, (0, 0, 0, max(rows - queue.shape[1], 0)))
 
 
 class ChunkMemory(Memory):
-    """For labelled rows of streams that are equally far along: each also reads the chunk's other rows."""
+    """For labelled rows of streams that are equally far along: each also reads the chunk's other rows.
 
-    def __init__(self, state: State, labels: Tensor, mask: str = "sliding") -> None:
-        super().__init__(state)
-        self.labels, self.visible = labels, MASKS[mask]
-        self.written = int(state["written"][0])
-        self.offsets = torch.arange(labels.shape[1], device=labels.device)
+    The rings named in `late` take the entries that the rows got as queries.
+    """
+
+    def __init__(self, state: State, mask: Mask, labels: Tensor, late: Collection[str] = ()) -> None:
+        super().__init__(state, mask)
+        self.labels, self.late = labels, late
+        self.rows, self.written = int(labels.shape[1]), int(state["written"][0])
+        self.offsets = torch.arange(self.rows, device=labels.device)
+        self.asked: Queries | None = None
+        self.blanks = int(self.written < mask.nearest)  # an empty key, while a row may have nothing to read
         self._fresh: dict[str, Tensor] = {}
         self._joined: dict[str, Tensor] = {}
 
     def write(self, name: str, entry: Entry) -> None:
         # The labelled pass comes first; a later pass of queries reads the same entries.
-        if name not in self._fresh:
+        if name in self._fresh:
+            return
+        if self.asked and name in self.late:
+            self.keep_answers(name, entry, self.asked)
+            self._fresh[name] = self._queue(name, self.rows)[:, : self.rows]
+        else:
             self._fresh[name] = entry(self.labels)
 
     def read(self, name: str, entry: Entry) -> Tensor:
+        """In order of arrival."""
         self.write(name, entry)
         if name not in self._joined:
-            ring = self.state[name][..., : max(self.written, 1), :]
-            oldest = self.written % ring.shape[-2]
-            parts = [ring[..., oldest:, :], ring[..., :oldest, :], self._fresh[name].to(ring.dtype)]
-            self._joined[name] = torch.cat(parts, -2)
+            ring, pinned = self.state[name], self.mask.pinned
+            held, oldest = min(self.written, ring.shape[-2]), self.mask.slots(self.written, ring.shape[-2])
+            spans = (held, held + self.blanks), (0, min(pinned, held)), (oldest, held), (pinned, oldest)
+            parts = [ring[..., start:stop, :] for start, stop in spans]
+            self._joined[name] = torch.cat([*parts, self._fresh[name].to(ring.dtype)], -2)
         return self._joined[name]
 
     def position(self) -> Tensor:
         return self.written + self.offsets[None]
 
-    def move_to(self, offsets: Tensor) -> None:
-        """Serve queries next: each reads that many of the chunk's labelled rows."""
-        self.offsets = offsets
+    def move_to(self, asked: Queries) -> None:
+        """Serve these queries next: each reads as many of the chunk's labelled rows as its position says."""
+        self.asked, self.offsets = asked, asked.position
         self._views.clear()
+        for name in self.late:
+            self._fresh.pop(name, None)
+            self._joined.pop(name, None)
 
     def commit(self) -> None:
         """Move the chunk's entries into the rings."""
+        for name in self.late:
+            queue = self._queue(name, self.rows)
+            self._fresh[name], self.state[f"queued_{name}"] = queue[:, : self.rows], queue[:, self.rows :]
         for name, entries in self._fresh.items():
-            self.state[name] = append_rows(self.state[name], entries, self.written)
-        self.state["written"] = self.state["written"] + self.labels.shape[1]
+            self.state[name] = append_rows(self.state[name], entries, self.written, self.mask)
+        self.state["written"] = self.state["written"] + self.rows
 
-    def _mask(self, capacity: int) -> tuple[Tensor, Tensor]:
+    def _look(self, size: int) -> tuple[Tensor, Tensor]:
+        def seen(ages: Tensor, oldest: int) -> tuple[Tensor, Tensor]:
+            visible = self.mask.visible(ages) & (ages.abs() <= oldest)
+            return ages.abs() * visible, (~visible).float() * HIDDEN_BIAS
+
         # Keys are in order of arrival, so each row's mask is a stretch of the same line of ages.
-        rows, in_ring = int(self.labels.shape[1]), min(max(self.written, 1), capacity)
-        line = torch.arange(in_ring + rows, -rows, -1, device=self.labels.device).float()
-        visible = self.visible(line, capacity)
+        keys, device = self.blanks + min(self.written, size) + self.rows, self.labels.device
+        line = torch.arange(keys, -self.rows, -1, device=device).float()
         ages, bias = (
-            values.unfold(0, in_ring + rows, 1).index_select(0, rows - self.offsets)
-            for values in (line.abs() * visible, ~visible * HIDDEN_BIAS)
+            values.unfold(0, keys, 1).index_select(0, self.rows - self.offsets)
+            for values in seen(line, size - self.mask.pinned)
         )
-        if self.written == 0:
+        if pinned := min(self.mask.pinned, self.written + self.rows):
+            first = slice(self.blanks, self.blanks + pinned)
+            pinned_ages = self.position().mT.clamp_max(size) - torch.arange(pinned, device=device)
+            ages[:, first], bias[:, first] = seen(pinned_ages.float(), size)
+        if self.blanks:
             ages[:, 0], bias[:, 0] = 0, EMPTY_SLOT_BIAS
         return ages[None], bias[None]

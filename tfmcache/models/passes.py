@@ -19,26 +19,29 @@ def advance(
     no_gap = torch.zeros(len(cells), 1, 1, device=cells.device)
     rows, logits = cells.shape[1], [labels[:, :0]]
     parts = blocks(int(state["written"][0]), rows) if model.refreshes else [(slice(0, rows), False)]
+    late = [] if queries is None else model.late_rings
     for block, is_due in parts:
-        memory = ChunkMemory(state, labels[:, block], model.config.mask)
-        answer = model(cells[:, block], labels[:, block], no_gap, memory)
+        memory = ChunkMemory(state, model.mask, labels[:, block], late)
         if queries is None:
+            answer = model(cells[:, block], labels[:, block], no_gap, memory)
             logits.append(answer if model.binds_labels_late else model(cells[:, block], None, no_gap, memory))
-        elif len((asked := queries.within(block)).position):
-            memory.move_to(asked.position)
-            logits.append(model(asked.rows, None, asked.gap, memory))
+        else:
+            model.encode(cells[:, block], labels[:, block], no_gap, memory)
+            if len((asked := queries.within(block)).position):
+                memory.move_to(asked)
+                logits.append(model(asked.rows, None, asked.gap, memory))
         memory.commit()
         if is_due:
             state |= model.refresh(state)
     return torch.cat(logits, 1)
 
 
-def skim(model: Model, state: State, cells: Tensor, labels: Tensor) -> None:
+def skim(model: Model, state: State, cells: Tensor, labels: Tensor, rows: int = SKIM_ROWS) -> None:
     """Learn scaled rows without predicting them: the cheap start of a long training sequence."""
     no_gap = torch.zeros(len(cells), 1, 1, device=cells.device)
-    for start in range(0, cells.shape[1], SKIM_ROWS):
-        block = slice(start, start + SKIM_ROWS)
-        memory = ChunkMemory(state, labels[:, block], model.config.mask)
+    for start in range(0, cells.shape[1], rows):
+        block = slice(start, start + rows)
+        memory = ChunkMemory(state, model.mask, labels[:, block])
         model.skim(cells[:, block], labels[:, block], no_gap, memory)
         memory.commit()
     state |= model.refresh(state)
@@ -46,12 +49,12 @@ def skim(model: Model, state: State, cells: Tensor, labels: Tensor) -> None:
 
 def encode_context(model: Model, state: State, x: Tensor, labels: Tensor) -> None:
     """Encode raw rows into an empty state, under any mask."""
-    if model.config.mask != "bidirectional":
+    if model.mask.cacheable:
         advance(model, state, scaling.scale_and_learn(x, state)[0], labels)
         return
     state["raw"] = append_rows(state["raw"], x, 0)
     state |= scaling.refresh(state | {"written": state["written"] + x.shape[1]})
-    memory = ChunkMemory(state, labels, model.config.mask)
+    memory = ChunkMemory(state, model.mask, labels)
     model(scaling.scale(x, state), labels, torch.zeros(len(x), 1, 1, device=x.device), memory)
     memory.commit()
     state |= model.refresh(state)
@@ -59,5 +62,5 @@ def encode_context(model: Model, state: State, x: Tensor, labels: Tensor) -> Non
 
 def query(model: Model, state: State, x: Tensor, gap: Tensor) -> tuple[Tensor, Memory]:
     """Logits for raw rows that all read the state as it stands, and the memory that holds their entries."""
-    memory = Memory(state)
+    memory = Memory(state, model.mask)
     return model(scaling.scale(x, state), None, gap, memory), memory

@@ -30,9 +30,16 @@ class Queries(NamedTuple):
     rows: Tensor  # (streams, queries, ...)
     position: Tensor  # (queries,), ascending: how many of the chunk's labelled rows each may read
     gap: Tensor  # (streams, queries, 1): rows between each and the newest of those
+    # For rings that are kept as predicted: the one-hot labels to come (streams, queries, classes), and how
+    # many rows the stream will have learned when each arrives (queries,), or -1 to keep nothing.
+    labels: Tensor | None = None
+    turn: Tensor | None = None
 
     def within(self, block: slice) -> "Queries":
         """Those asked just before one of the block's rows is learned, with positions inside the block."""
         bounds = torch.tensor([block.start, block.stop], device=self.position.device)
         chosen = slice(*torch.searchsorted(self.position, bounds).tolist())
-        return Queries(self.rows[:, chosen], self.position[chosen] - block.start, self.gap[:, chosen])
+        rows, position, gap, labels, turn = (
+            part if part is None else part[chosen] if part.ndim == 1 else part[:, chosen] for part in self
+        )
+        return Queries(rows, position - block.start, gap, labels, turn)  # type: ignore[arg-type, operator]

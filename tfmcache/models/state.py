@@ -1,10 +1,13 @@
-"""A stream's state: preallocated tensors whose size does not depend on the stream's length."""
+"""A stream's state: rings of its last rows, and tables that summarise them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
+
+from tfmcache.models.masks import Mask
 
 State = dict[str, Tensor]  # every tensor starts with a streams axis; "written" counts the rows learned
 Parts = dict[str, int] | tuple[int, ...]  # widths, which may grow with the columns or classes
@@ -12,7 +15,7 @@ Parts = dict[str, int] | tuple[int, ...]  # widths, which may grow with the colu
 
 @dataclass(frozen=True)
 class Field:
-    """A tensor (streams, *lead, rows, width). In a ring, row number n lives in slot n % rows."""
+    """A tensor (streams, *lead, rows, width). The mask says in which slot a ring keeps a row."""
 
     rows: int
     parts: Parts
@@ -43,7 +46,11 @@ class Field:
 def join(*parts: Tensor) -> Tensor:
     """Concatenate parts of an entry. Serving binds one row to every label at once, so rows broadcast."""
     rows = max(int(part.shape[1]) for part in parts)
-    return torch.cat([part if part.shape[1] == rows else part.expand(-1, rows, -1) for part in parts], -1)
+    pieces: list[Tensor] = []
+    for is_whole, run in groupby(parts, lambda part: int(part.shape[1]) == rows):
+        alike = list(run)
+        pieces += alike if is_whole else [torch.cat(alike, -1).expand(-1, rows, -1)]
+    return torch.cat(pieces, -1)
 
 
 def table(rows: int, parts: Parts, lead: tuple[int, ...] = (), dtype: torch.dtype = torch.float32) -> Field:
@@ -63,22 +70,27 @@ def empty_state(layout: Layout, streams: int, device: torch.device | str = "cpu"
 
 
 def grow_state(state: State, old: Layout, new: Layout) -> State:
-    """The same streams with room for more columns (missing so far) or classes (unseen so far)."""
+    """The same streams with room for more columns (missing so far), classes (unseen so far) or rows.
+
+    A ring may change its size only while it has not wrapped.
+    """
     written = state["written"]
-    grown = empty_state(new, len(written), written.device) | {"written": written}
+    grown = state | empty_state(new, len(written), written.device) | {"written": written}
     for name in old:
         targets = new[name].split(grown[name])
-        for part, source in old[name].split(state[name]).items():
+        for part, source in old[name].split(state[name][..., : new[name].rows, :]).items():
             targets[part][tuple(map(slice, source.shape))] = source
     return grown
 
 
-def append_rows(ring: Tensor, entries: Tensor, written: int) -> Tensor:
+def append_rows(ring: Tensor, entries: Tensor, written: int, mask: Mask | None = None) -> Tensor:
     """The ring with its oldest rows replaced by entries (streams, ..., rows, width)."""
-    capacity, count = ring.shape[-2], entries.shape[-2]
-    kept = min(count, capacity)
-    slots = torch.arange(written + count - kept, written + count, device=ring.device) % capacity
-    return ring.index_copy(-2, slots, entries[..., count - kept :, :].to(ring.dtype))
+    size, count, pinned = ring.shape[-2], entries.shape[-2], mask.pinned if mask else 0
+    numbers = torch.arange(written, written + count, device=ring.device)
+    if count > size - pinned:
+        kept = (numbers < pinned) | (numbers >= written + count - size + pinned)
+        numbers, entries = numbers[kept], entries[..., kept, :]
+    return ring.index_copy(-2, mask.slots(numbers, size) if mask else numbers % size, entries.to(ring.dtype))
 
 
 def slot_ages(written: Tensor, capacity: int) -> Tensor:

@@ -1,19 +1,28 @@
-"""The caches of all streams that have one shape, side by side, so that any of them step as a batch."""
+"""The caches of all streams that have one shape and ring size, side by side, so that they step as a batch."""
 
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tfmcache.denormals import flush_denormals
 from tfmcache.models import scaling
 from tfmcache.models.schedule import next_refresh
 from tfmcache.models.state import State, empty_state
 from tfmcache.serving import step
+from tfmcache.serving.host import own_settings
+from tfmcache.serving.lateness import Lateness, row_key
+from tfmcache.serving.onnx_runtime import OnnxRuntime
 from tfmcache.serving.runtimes import CudaGraphRuntime, EagerRuntime
-from tfmcache.serving.setup import Setup, Shape
+from tfmcache.serving.setup import Setup, Shape, softmax
 
 CPU_REFRESH_STREAMS = 8  # refreshed in one call, which bounds the working memory
+
+# A piece of learning that can be repeated after an interrupt. It returns the pieces that must follow it.
+Task = Callable[[], Sequence["Task"] | None]
 
 
 @dataclass(eq=False)
@@ -23,38 +32,67 @@ class Cache:
     columns: int = 0
     classes: int = 0
     written: int = 0
+    lateness: Lateness = field(default_factory=Lateness)
     bank: "Bank | None" = None
     slot: int = 0
     # The last row predicted with no gap, and its entries under each label: learning it encodes nothing.
     encoded: tuple[bytes, np.ndarray] | None = None
 
 
-class Bank:
-    def __init__(self, setup: Setup, shape: Shape, fast: bool) -> None:
-        self.setup, self.shape = setup, shape
-        self.runtime_type = EagerRuntime
-        if fast and setup.device.type == "cuda":
-            self.runtime_type = CudaGraphRuntime
-        elif fast:
-            from tfmcache.serving.onnx_runtime import OnnxRuntime  # GPU machines need no ONNX Runtime
+class Query(NamedTuple):
+    cache: Cache
+    x: np.ndarray
+    row: Any  # as the caller gave it, which is how its label will find it
+    gap: float | None  # None to work it out
+    keep: bool = True  # False if no label will come
 
-            self.runtime_type = OnnxRuntime
-        self.caches: list[Cache] = []  # by slot, with no holes
-        self.state: State = {}
-        self._resize(1)
+
+class Example(NamedTuple):
+    cache: Cache
+    x: np.ndarray
+    row: Any
+    y: int
+
+
+class Bank:
+    def __init__(self, setup: Setup, shape: Shape, written: int, fast: bool) -> None:
+        self.setup, self.shape, self.layout = setup, shape, setup.layout(shape, written)
+        self.rows = setup.ring_rows(written)
+        self.is_full = self.rows == setup.ring_rows(setup.budget)
+        fastest = CudaGraphRuntime if setup.device.type == "cuda" else OnnxRuntime
+        self.runtime_type = fastest if fast else EagerRuntime
+        late = [
+            part for name, part in step.ring_slices(self.layout).items() if self.layout[name].as_predicted
+        ]
+        self.records = slice(late[0].start, None) if late else None  # within a row's entries
+        # By slot. Weak, since with a cycle the collector would choose when a CUDA graph is destroyed.
+        self.caches: list[weakref.ref[Cache]] = []
+        with own_settings(setup.device):
+            self.state = empty_state(self.layout, 1, setup.device)
+        self.stream_bytes = sum(tensor.nbytes for tensor in self.state.values())
+        self._runtime: EagerRuntime | None = None
+
+    @property
+    def runtime(self) -> EagerRuntime:
+        if self._runtime is None:
+            self._runtime = self.runtime_type(self.setup, self.shape, self.layout, self.state)
+        return self._runtime
 
     def add(self, cache: Cache, state: State) -> None:
-        if len(self.caches) == len(self.state["written"]):
-            self._resize(2 * len(self.caches))
-        cache.bank, cache.slot, cache.encoded = self, len(self.caches), None
-        self.caches.append(cache)
-        self._store(slice(cache.slot, cache.slot + 1), state)
+        slot = len(self.caches)
+        if slot == min(map(len, self.state.values())):
+            self._resize(2 * slot)
+        self._store(slice(slot, slot + 1), state)
+        self.caches.append(weakref.ref(cache))
+        cache.bank, cache.slot, cache.encoded = self, slot, None
 
-    def remove(self, slot: int) -> None:
-        last = self.caches.pop()
-        if slot < len(self.caches):
+    def vacate(self, slot: int) -> None:
+        """Close the hole that a cache has left. An interrupt here only wastes a slot."""
+        last = self.caches[-1]()
+        if last and last.bank is self and last.slot == len(self.caches) - 1:
             self._store(slice(slot, slot + 1), self.read(last.slot))
-            self.caches[slot], last.slot = last, slot
+            self.caches[slot], last.slot = self.caches[-1], slot
+        self.caches.pop()
         if 0 < len(self.caches) <= len(self.state["written"]) // 4:
             self._resize(2 * len(self.caches))
 
@@ -62,53 +100,84 @@ class Bank:
         """Views of one stream's state."""
         return {name: tensor[slot : slot + 1] for name, tensor in self.state.items()}
 
-    def predict(self, caches: list[Cache], x: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-        """Logits (streams, classes) for x (streams, columns)."""
-        logits, *entries = self.runtime.run(step.predict, [cache.slot for cache in caches], x, gaps)
-        for index, cache in enumerate(caches if entries else ()):
-            if gaps[index] == 0:
+    def predict(self, queries: Sequence[Query]) -> list[np.ndarray]:
+        """Probabilities of each stream's classes so far. Columns not yet learned are ignored."""
+        x, slots = self._stack(queries), [query.cache.slot for query in queries]
+        gaps = [query.cache.lateness.delay if query.gap is None else query.gap for query in queries]
+        logits, *entries = self.runtime.run(step.predict, slots, x, np.array(gaps, np.float32))
+        probabilities, answers = softmax(logits), []
+        for index, (cache, _, row, gap, keep) in enumerate(queries):
+            if entries and gaps[index] == 0:
                 cache.encoded = x[index].tobytes(), entries[0][index].copy()
-        return logits
+            if keep and (self.records or gap is None):
+                records = self.records and entries[0][index, [*range(cache.classes), -1], self.records]
+                cache.lateness.note(row_key(row), cache.written, gap, records)
+            answers.append(probabilities[index, : cache.classes])
+        return answers
 
-    def learn(self, caches: list[Cache], x: np.ndarray, y: list[int]) -> None:
-        slots = [cache.slot for cache in caches]
+    def learn(self, examples: Sequence[Example]) -> list[Task]:
+        """Encodes one row for each of these streams, and returns the task that stores them."""
+        x, caches = self._stack(examples), [example.cache for example in examples]
+        slots, labels = [cache.slot for cache in caches], [example.y for example in examples]
         if self.setup.model.binds_labels_late:
-            new = [
-                i for i, cache in enumerate(caches) if not cache.encoded or cache.encoded[0] != x[i].tobytes()
-            ]
-            if new:
-                self.predict([caches[i] for i in new], x[new], np.zeros(len(new), np.float32))
-            entries = np.array([c.encoded[1][label] for c, label in zip(caches, y, strict=True) if c.encoded])
+            known = {
+                i: c.encoded[1] for i, c in enumerate(caches) if c.encoded and c.encoded[0] == x[i].tobytes()
+            }
+            if new := [i for i in range(len(caches)) if i not in known]:
+                no_gap = np.zeros(len(new), np.float32)
+                _, encoded = self.runtime.run(step.predict, [slots[i] for i in new], x[new], no_gap)
+                known.update(zip(new, encoded, strict=True))
+            entries = np.array([known[index][label] for index, label in enumerate(labels)])
         else:
-            (entries,) = self.runtime.run(
-                step.encode, slots, x, np.eye(self.shape.classes, dtype=np.float32)[y]
-            )
-        self.runtime.write(slots, x, entries)
+            one_hot = np.eye(self.shape.classes, dtype=np.float32)[labels]
+            (entries,) = self.runtime.run(step.encode, slots, x, one_hot)
 
+        settled = []
+        for entry, (cache, _, row, label) in zip(entries, examples, strict=True):
+            key = row_key(row) if cache.lateness.waiting else 0
+            own, left, delays = cache.lateness.match(key, cache.written)
+            settled.append((key, left, delays))
+            if self.records and own and cache.written:
+                entry[self.records] = (
+                    0 if own.records is None else own.records[min(label, len(own.records) - 1)]
+                )
+        return [partial(self._commit, caches, [cache.written for cache in caches], x, entries, settled)]
+
+    def _stack(self, items: Sequence[Query] | Sequence[Example]) -> np.ndarray:
+        x = np.full((len(items), self.shape.columns), np.nan)
+        for index, item in enumerate(items):
+            x[index, : len(item.x)] = item.x[: self.shape.columns]
+        return x
+
+    def _commit(
+        self, caches: list[Cache], numbers: list[int], x: np.ndarray, entries: np.ndarray, settled: list[Any]
+    ) -> list[Task]:
+        self.runtime.write([cache.slot for cache in caches], numbers, x, entries)
         due = []
-        for cache in caches:
-            if next_refresh(cache.written) == cache.written + 1:
+        for cache, number, outcome in zip(caches, numbers, settled, strict=True):
+            cache.written, cache.encoded = number + 1, None
+            cache.lateness.settle(*outcome)
+            if next_refresh(number) == number + 1:
                 due.append(cache.slot)
-            cache.written, cache.encoded = cache.written + 1, None
-        if due:
-            self._refresh(due)
-
-    def _refresh(self, slots: list[int]) -> None:
         size = CPU_REFRESH_STREAMS if self.setup.device.type == "cpu" else 256
-        with flush_denormals(), torch.inference_mode():
-            for start in range(0, len(slots), size):
-                part = slots[start : start + size]
-                chosen = slice(part[0], part[0] + 1) if len(part) == 1 else part
-                state = {name: tensor[chosen] for name, tensor in self.state.items()}
-                self._store(chosen, scaling.refresh(state) | self.setup.model.refresh(state))
+        return [partial(self._refresh, due[start : start + size]) for start in range(0, len(due), size)]
+
+    def _refresh(self, slots: list[int]) -> list[Task]:
+        chosen = slice(slots[0], slots[0] + 1) if len(slots) == 1 else slots
+        with own_settings(self.setup.device):
+            state = {name: tensor[chosen] for name, tensor in self.state.items()}
+            return [partial(self._store, chosen, scaling.refresh(state) | self.setup.model.refresh(state))]
 
     def _store(self, slots: slice | list[int], values: State) -> None:
-        for name, value in values.items():
-            self.state[name][slots] = value.to(self.setup.device)
+        with torch.inference_mode():
+            for name, value in values.items():
+                self.state[name][slots] = value.to(self.setup.device)
 
     def _resize(self, streams: int) -> None:
-        used = {name: tensor[: len(self.caches)] for name, tensor in self.state.items()}
-        with torch.inference_mode(False):  # or later writes outside the caller's inference mode would fail
-            self.state = empty_state(self.setup.layout(self.shape), streams, self.setup.device)
-        self._store(slice(0, len(self.caches)), used)
-        self.runtime = self.runtime_type(self.setup, self.shape, self.state)
+        self._runtime = None
+        # One field at a time, and with the spare slots untouched, so that only the used ones cost memory.
+        with torch.inference_mode():
+            for name, tensor in self.state.items():
+                resized = tensor.new_empty(streams, *tensor.shape[1:])
+                resized[: len(self.caches)] = tensor[: len(self.caches)]
+                self.state[name] = resized

@@ -1,15 +1,16 @@
-"""Traces the step to an ONNX graph, which is kept on disk for the next process."""
+"""Traces the step to an ONNX graph for rings of any size, which is kept on disk for the next process."""
 
 import contextlib
 import hashlib
 import io
+import logging
 import os
-import threading
 import warnings
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 import platformdirs
 import torch
@@ -17,11 +18,11 @@ from torch import Tensor, nn
 
 from tfmcache.atomic import write_atomically
 from tfmcache.models.state import empty_state
-from tfmcache.serving import step
+from tfmcache.serving import host, step
 from tfmcache.serving.runtimes import StepFunction
 from tfmcache.serving.setup import Setup, Shape
 
-_tracing = threading.Lock()  # the tracer has global state
+Inputs = tuple[tuple[tuple[int, ...], str], ...]  # the shape and type of each array that a step takes
 
 
 def cache_folder() -> Path:
@@ -37,49 +38,68 @@ def _code_version() -> str:
 
 
 class _Traceable(nn.Module):
-    def __init__(self, setup: Setup, shape: Shape, function: StepFunction, names: list[str]) -> None:
+    def __init__(self, setup: Setup, shape: Shape, function: StepFunction) -> None:
         super().__init__()
-        self.model, self.layout, self.function, self.names = setup.model, setup.layout(shape), function, names
+        self.model, self.layout, self.function = setup.model, setup.layout(shape), function
 
-    def forward(self, x: Tensor, extra: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        return self.function(self.model, self.layout, dict(zip(self.names, state, strict=True)), x, extra)
+    def forward(self, written: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        state = {"written": written} | dict(zip(self.layout, tensors, strict=False))
+        return self.function(self.model, self.layout, state, *tensors[len(self.layout) :])
 
 
-def _trace(setup: Setup, shape: Shape, function: StepFunction, streams: int) -> bytes:
-    state = empty_state(setup.layout(shape), streams)
-    x = torch.zeros(streams, shape.columns, dtype=torch.float64)
-    extra = torch.zeros(streams) if function is step.predict else torch.zeros(streams, shape.classes)
+def _trace(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs) -> bytes:
+    layout = setup.layout(shape)
     graph: Any = io.BytesIO()
-    with _tracing, warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        # The newer exporter takes over ten times as long, which users would wait for at each new width.
-        torch.onnx.export(
-            _Traceable(setup, shape, function, list(state)).eval(),
-            (x, extra, *state.values()),
-            graph,
-            input_names=["x", "extra", *state],
-            dynamo=False,
-            opset_version=18,
-        )
+    with host.exclusive, host.own_settings(setup.device), torch.inference_mode(False), torch.no_grad():
+        state = empty_state(layout, streams=inputs[0][0][0])
+        arrays = {f"arg{index}": torch.from_numpy(np.zeros(*kind)) for index, kind in enumerate(inputs)}
+        with warnings.catch_warnings(), setup.device:
+            warnings.simplefilter("ignore")
+            # The newer exporter takes over ten times as long, which users would wait for at each new width.
+            torch.onnx.export(
+                _Traceable(setup, shape, function).eval(),
+                (*state.values(), *arrays.values()),
+                graph,
+                input_names=[*state, *arrays],
+                dynamic_axes={n: {len(f.lead) + 1: f"ring{f.rows}"} for n, f in layout.items() if f.is_ring},
+                dynamo=False,
+                opset_version=18,
+            )
     return graph.getvalue()
 
 
 @lru_cache(maxsize=64)
-def load_session(
-    setup: Setup, shape: Shape, function: StepFunction, streams: int
-) -> onnxruntime.InferenceSession:
-    """A single-threaded session, shared by every stream of this checkpoint and shape."""
-    key = (_code_version(), setup.checkpoint.fingerprint, setup.capacity, shape, function.__name__, streams)
+def _load_graph(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs) -> bytes | None:
+    fingerprint, rows = setup.checkpoint.fingerprint, setup.ring_rows(setup.budget)
+    key = (_code_version(), fingerprint, rows, shape, function.__name__, inputs)
     path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.graph"
     stored = b""
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
     checksum, graph = stored[:32], stored[32:]
     if hashlib.sha256(graph).digest() != checksum:
-        graph = _trace(setup, shape, function, streams)
+        try:
+            graph = _trace(setup, shape, function, inputs)
+        except (ImportError, AttributeError, TypeError, ValueError, RuntimeError, Warning) as error:
+            logging.getLogger("tfmcache").warning("Serving in eager torch, which is slower: %s", error)
+            return None
         with contextlib.suppress(OSError):  # without a writable cache, each process traces for itself
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, hashlib.sha256(graph).digest() + graph)
+    return graph
+
+
+@lru_cache(maxsize=64)
+def load_session(
+    setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs, is_full: bool
+) -> onnxruntime.InferenceSession | None:
+    """A single-threaded session that all streams of this shape share, or None if torch cannot export one."""
+    if (graph := _load_graph(setup, shape, function, inputs)) is None:
+        return None
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.enable_mem_reuse = False  # measured 4% faster on tensors this small
+    if is_full:  # with the sizes fixed, the operations on shapes fold away
+        for rows in {field.rows for field in setup.layout(shape).values() if field.is_ring}:
+            options.add_free_dimension_override_by_name(f"ring{rows}", rows)
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -1,7 +1,9 @@
 """Many named streams of raw rows and labels, stepped in batches over one copy of the weights."""
 
+import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,19 +11,21 @@ import numpy as np
 from tfmcache import tensorfile
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source
-from tfmcache.serving.bank import Cache
-from tfmcache.serving.setup import Setup
-from tfmcache.serving.stream import CachePool
+from tfmcache.models.masks import ring_slots
+from tfmcache.models.state import State
+from tfmcache.serving.bank import Cache, Example, Query, Task
+from tfmcache.serving.setup import Setup, check_gap
+from tfmcache.serving.stream import Banks, by_bank, from_arrays, read_lateness, to_arrays
 from tfmcache.streams.labels import LabelCodes
 from tfmcache.streams.values import RowEncoder
 
-SNAPSHOT_VERSION = 1
+SNAPSHOT_VERSION = 2  # format 1 also stored the rings' empty slots, and no waiting predictions
 
-Row = Mapping[Any, Any]
+Features = Mapping[Any, Any]
 
 
 @dataclass
-class Stream:
+class PooledStream:
     encoder: RowEncoder = field(default_factory=RowEncoder)
     labels: LabelCodes = field(default_factory=LabelCodes)
     cache: Cache = field(default_factory=Cache)
@@ -53,8 +57,8 @@ class StreamPool:
         fast: bool = True,
     ) -> None:
         self.setup = Setup.load(checkpoint, budget, device)
-        self.caches = CachePool(self.setup, fast)
-        self.streams: dict[Hashable, Stream] = {}
+        self.banks = Banks(self.setup, fast)
+        self.streams: dict[Hashable, PooledStream] = {}
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self.streams
@@ -65,93 +69,200 @@ class StreamPool:
     def __len__(self) -> int:
         return len(self.streams)
 
-    def __getitem__(self, name: Hashable) -> Stream:
+    def __getitem__(self, name: Hashable) -> PooledStream:
+        if self.banks.tasks:
+            self.banks.finish()
         if name not in self.streams:
             raise InputError(f"no open stream is named {name!r}")
         return self.streams[name]
 
-    def open(self, name: Hashable, snapshot: bytes | tensorfile.Contents | None = None) -> None:
-        """Start a stream, or resume one from what `snapshot` returned."""
+    def open(
+        self, name: Hashable, snapshot: bytes | tensorfile.Contents | None = None, relearn: bool = False
+    ) -> None:
+        """Start a stream, or resume one from what `snapshot` returned.
+
+        With `relearn`, the snapshot may be of any checkpoint and budget: its stored rows are learned anew.
+        """
         if name in self.streams:
             raise InputError(f"the stream {name!r} is already open")
-        if isinstance(snapshot, bytes):
-            snapshot = read_snapshot(snapshot)
-        self.streams[name] = Stream() if snapshot is None else self._resume(*snapshot)
+        if isinstance(snapshot, bytes | bytearray | memoryview):
+            snapshot = read_snapshot(bytes(snapshot))
+        if snapshot is None and not relearn:
+            self.streams[name] = PooledStream()
+            return
+        if not isinstance(snapshot, tensorfile.Contents):
+            raise InputError(f"expected the bytes of a snapshot, got a {type(snapshot).__name__}")
+        tensors, header = snapshot
+        encoder, labels = RowEncoder.from_state(header["encoder"]), LabelCodes.from_state(header["labels"])
+        columns, classes = header.get("size", (encoder.width, len(labels)))
+        if relearn:
+            cache = self._relearn(tensors, header, columns, classes)
+        else:
+            self.setup.require(**header["checkpoint"])
+            if header["budget"] != self.setup.budget:
+                raise InputError(
+                    f"the snapshot has a budget of {header['budget']}, not {self.setup.budget}; "
+                    "relearn=True changes it"
+                )
+            cache = self.banks.resume(tensors, columns, classes)
+        self.streams[name] = PooledStream(encoder, labels, cache)
 
     def close(self, name: Hashable) -> None:
-        self.caches.release(self[name].cache)
+        cache = self[name].cache
         del self.streams[name]
+        self.banks.release(cache)
+
+    def nbytes(self, name: Hashable) -> int:
+        """About the memory that the stream takes now."""
+        cache = self[name].cache
+        return (cache.bank.stream_bytes if cache.bank else 0) + cache.lateness.nbytes
 
     def predict(
-        self, names: Sequence[Hashable], rows: Sequence[Row], gaps: Sequence[int] | None = None
+        self,
+        names: Sequence[Hashable],
+        rows: Sequence[Features],
+        gaps: Sequence[int | None] | None = None,
+        keep: Sequence[bool] | None = None,
     ) -> list[dict[Any, float]]:
-        """Probabilities by label, empty before a stream's first label. Changes no later result.
+        """Probabilities by label, empty before a stream's first label.
 
-        A gap counts the rows between a query and its stream's newest label.
+        A gap counts the rows between a query and its stream's newest label. By default it is worked out.
+        A prediction waits for its label, unless `keep` is false for it.
         """
-        gaps = [0] * len(names) if gaps is None else gaps
-        if not len(names) == len(rows) == len(gaps) or min(gaps, default=0) < 0:
-            raise InputError("expected one row, and one gap of 0 or more, for each name")
+        count = _count("name", names)
+        gaps, keep = [None] * count if gaps is None else gaps, [True] * count if keep is None else keep
+        if not count == _count("row", rows) == _count("gap", gaps) == _count("flag", keep):
+            raise InputError("expected one row, and one of any gaps or flags, for each name")
         streams = [self[name] for name in names]
-        encoded = [stream.encoder.encode(row) for stream, row in zip(streams, rows, strict=True)]
-        answers = self.caches.predict([stream.cache for stream in streams], encoded, gaps)
-        return [
-            dict(zip(s.labels.labels, p.tolist(), strict=True)) for s, p in zip(streams, answers, strict=True)
+        queries = [
+            Query(stream.cache, stream.encoder.encode(row), row, check_gap(gap), kept)
+            for stream, row, gap, kept in zip(streams, map(_as_dict, rows), gaps, keep, strict=True)
         ]
+        answers: list[dict[Any, float]] = [{} for _ in queries]
+        for bank, members in by_bank(queries):
+            for index, answer in zip(members, bank.predict([queries[i] for i in members]), strict=True):
+                answers[index] = dict(zip(streams[index].labels.labels, answer.tolist(), strict=False))
+        for query in queries:
+            if not query.cache.bank:
+                self.banks.note_unanswered(query)
+        return answers
 
-    def learn(self, names: Sequence[Hashable], rows: Sequence[Row], labels: Sequence[Hashable]) -> None:
+    def learn(self, names: Sequence[Hashable], rows: Sequence[Features], labels: Sequence[Hashable]) -> None:
         """A name may repeat: its rows are learned in order. A bad row changes nothing: see RowsRefused."""
-        if not len(names) == len(rows) == len(labels):
+        if not _count("name", names) == _count("row", rows) == _count("label", labels):
             raise InputError("expected one row and one label for each name")
-        streams = [self[name] for name in names]
-        rounds: list[list[tuple[Cache, np.ndarray, int]]] = []
-        turns: dict[Cache, int] = {}
-        errors = {}
-        for index, (stream, row, label) in enumerate(zip(streams, rows, labels, strict=True)):
+        rounds: list[list[tuple[int, PooledStream, Features, Hashable]]] = []
+        turns: dict[Hashable, int] = {}
+        errors: dict[int, InputError] = {}
+        for index, (name, row, label) in enumerate(zip(names, rows, labels, strict=True)):
+            stream, turn = self[name], turns.get(name, 0)
             try:
-                if (code := stream.labels.peek(label)) == len(stream.labels):
-                    self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
-                encoded = stream.encoder.learn(row)
+                row = _as_dict(row)
             except InputError as error:
                 errors[index] = error
                 continue
-            turn = turns[stream.cache] = turns.get(stream.cache, -1) + 1
             if turn == len(rounds):
                 rounds.append([])
-            rounds[turn].append((stream.cache, encoded, stream.labels.code(label)))
+            rounds[turn].append((index, stream, row, label))
+            turns[name] = turn + 1
         for batch in rounds:
-            self.caches.learn(*zip(*batch, strict=True))
+            self.banks.run(partial(self._learn_round, batch, errors))
         if errors:
-            raise RowsRefused(errors)
+            raise RowsRefused(dict(sorted(errors.items())))
+
+    def _learn_round(
+        self, batch: list[tuple[int, PooledStream, Features, Hashable]], errors: dict[int, InputError]
+    ) -> list[Task]:
+        examples = []
+        for index, stream, row, label in batch:
+            try:
+                if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
+                    self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
+                examples.append(Example(stream.cache, stream.encoder.learn(row), row, code))
+            except InputError as error:
+                errors[index] = error
+                continue
+            if is_new:  # in a copy, which an interrupt cannot leave half changed
+                labels = LabelCodes()
+                for known in (*stream.labels.labels, label):
+                    labels.code(known)
+                stream.labels = labels
+        return self.banks.learn(examples)
 
     def snapshot(self, name: Hashable, **extra: Any) -> bytes:
         """The stream as a safetensors file, with any extra JSON values in its header."""
         tensors, header = self.contents(name)
+        if taken := extra.keys() & {*header, *tensorfile.STAMP}:
+            raise InputError(f"a snapshot's header already has {', '.join(sorted(taken))}")
         return tensorfile.pack("snapshot", SNAPSHOT_VERSION, tensors, extra | header)
 
     def contents(self, name: Hashable) -> tensorfile.Contents:
         """All that `open` needs to resume the stream. The tensors are views of the live cache."""
         stream, checkpoint = self[name], self.setup.checkpoint
-        cache = stream.cache
         header = {
             "checkpoint": {"name": checkpoint.name, "fingerprint": checkpoint.fingerprint},
-            "budget": self.setup.capacity,
+            "budget": self.setup.budget,
+            "size": [stream.cache.columns, stream.cache.classes],
+            "pinned": self.setup.model.mask.pinned,
             "encoder": stream.encoder.state(),
             "labels": stream.labels.state(),
         }
-        return tensorfile.Contents(cache.bank.read(cache.slot) if cache.bank else {}, header)
+        return tensorfile.Contents(self.banks.tensors(stream.cache), header)
 
-    def _resume(self, tensors: dict[str, Any], header: dict[str, Any]) -> Stream:
-        saved, loaded = header["checkpoint"], self.setup.checkpoint
-        if saved["fingerprint"] != loaded.fingerprint:
-            raise InputError(
-                f"the snapshot belongs to the checkpoint {saved['name']} ({saved['fingerprint'][:12]}), "
-                f"not to {loaded.name} ({loaded.fingerprint[:12]})"
-            )
-        if header["budget"] != self.setup.capacity:
-            raise InputError(f"the snapshot has a budget of {header['budget']}, not {self.setup.capacity}")
-        stream = Stream(RowEncoder.from_state(header["encoder"]), LabelCodes.from_state(header["labels"]))
-        if tensors:
-            stream.cache = Cache(stream.encoder.width, len(stream.labels), int(tensors["written"]))
-            self.caches.place(stream.cache, tensors)
-        return stream
+    def _relearn(self, tensors: State, header: dict[str, Any], columns: int, classes: int) -> Cache:
+        self.setup.shape(columns, classes)  # refuses a stream that the checkpoint has no room for
+        cache, written = Cache(), int(tensors.get("written", 0))
+        try:
+            if written:
+                self.banks.finish()
+                self.banks.grow(cache, columns, classes)
+                for x, y in zip(*stored_rows(tensors, header, columns, classes), strict=True):
+                    self.banks.run(partial(self.banks.learn, [Example(cache, x, x, int(y))]))
+        except BaseException:
+            self.banks.finish()
+            self.banks.release(cache)
+            raise
+        cache.lateness = read_lateness(tensors).moved(written - cache.written)
+        return cache
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        contents = ((name, *self.contents(name)) for name in self)
+        streams = [(name, to_arrays(tensors), json.dumps(header)) for name, tensors, header in contents]
+        return SNAPSHOT_VERSION, self.setup, self.banks.fast, streams
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        tensorfile.check_version("snapshot", SNAPSHOT_VERSION, state[0], "the pickle")
+        _, self.setup, fast, streams = state
+        self.banks, self.streams = Banks(self.setup, fast), {}
+        for name, arrays, header in streams:
+            self.open(name, tensorfile.Contents(from_arrays(arrays), json.loads(header)))
+
+
+def stored_rows(tensors: State, header: dict[str, Any], columns: int, classes: int) -> tuple[np.ndarray, ...]:
+    """A snapshot's raw rows and their class numbers, oldest first. This needs none of its weights."""
+    written, pinned = int(tensors["written"]), header.get("pinned", 0)
+    raw = tensors["raw"][0].cpu().numpy()
+    labels = tensors["labels" if "labels" in tensors else "long_values"][0, :, :classes].cpu().numpy()
+    held = written if written <= len(labels) else len(labels) - pinned
+    numbers = np.arange(written - min(held, len(raw)), written)
+    slots = ring_slots(numbers, len(labels), pinned) if written > len(labels) else numbers
+    return raw[numbers % len(raw), :columns], labels[slots].argmax(1)
+
+
+def _count(kind: str, items: Any) -> int:
+    """Text and mappings have a length too, but would be read as their letters or keys."""
+    if type(items) is not list and (
+        isinstance(items, str | bytes | Mapping | set)
+        or not hasattr(items, "__len__")
+        or getattr(items, "ndim", 1) != 1
+    ):
+        raise InputError(f"expected a list with a {kind} for each row, got a {type(items).__name__}")
+    return len(items)
+
+
+def _as_dict(row: Any) -> dict[Any, Any]:
+    if type(row) is dict:
+        return row.copy()
+    if not hasattr(row, "items") or len(features := dict(row.items())) != len(row):
+        raise InputError(f"a row must map each feature's name to one value, got a {type(row).__name__}")
+    return features

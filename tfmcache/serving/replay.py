@@ -1,18 +1,20 @@
 """Scores a logged stream with no loop over rows: chunks pass through the same cache in parallel."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from tfmcache.denormals import flush_denormals
 from tfmcache.errors import InputError
 from tfmcache.models import passes, scaling
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.schedule import REFRESH_PERIOD, Queries
 from tfmcache.models.state import empty_state, grow_state
-from tfmcache.serving.setup import Setup, check_count, pad_columns
-from tfmcache.serving.stream import softmax
+from tfmcache.serving import host
+from tfmcache.serving.setup import Setup, check_count, check_numbers, pad_columns, softmax
+from tfmcache.serving.stream import CachedStream, from_arrays, to_arrays
 
 
 class Replay:
@@ -23,44 +25,68 @@ class Replay:
     ) -> None:
         self.delay = check_count("the delay", delay, 0)
         self.setup = Setup.load(checkpoint, budget, device)
-        self.columns = self.classes = 0
-        self.shape = self.setup.shape(0, 0)
-        self.state = empty_state(self.setup.layout(self.shape), 1, self.setup.device)
-        # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages
-        # for every chunk, which took over a third of a replay's time.
-        np.empty(30 << 20, np.uint8)
-        self.rows = 0
+        self.columns = self.classes = self.rows = 0
+        self.layout = self.setup.layout(self.setup.shape(0, 0), 0)
+        self.state = empty_state(self.layout, 1, self.setup.device)
         self.newest_learned = -1  # a row number
         # Labelled rows that wait for their turn: their numbers, features and labels.
         self.waiting: tuple[np.ndarray, ...] = np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64)
+        host.reuse_freed_memory()
 
     def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Probabilities (rows, classes so far), all zero until a label is known. y is -1 for no label."""
-        if x.ndim != 2 or y.shape != x.shape[:1]:
+        """Probabilities (rows, classes so far), all zero until a label is known. y is -1 for no label.
+
+        A call that fails or is interrupted changes nothing.
+        """
+        x, y = check_numbers(x, 2), np.asarray(y)
+        if y.shape != x.shape[:1]:
             raise InputError(f"expected x (rows, columns) and y (rows,), got {x.shape} and {y.shape}")
-        self._grow(max(self.columns, x.shape[1]), max(self.classes, int(y.max(initial=-1)) + 1))
-        probabilities, start = np.zeros((len(y), self.classes)), 0
-        with flush_denormals(), torch.inference_mode():
-            while start < len(y):
-                # Ending where a refresh is due keeps every pass at its full size.
-                size = REFRESH_PERIOD - int(self.state["written"]) % REFRESH_PERIOD
-                piece = slice(start, start + size)
-                probabilities[piece] = self._pass(pad_columns(x[piece], self.shape.columns), y[piece])
-                start += size
+        if y.dtype.kind not in "biuf" or not ((y >= -1) & (y < 2**31) & (y == np.floor(y * 1.0))).all():
+            raise InputError("labels must be the class numbers 0, 1, 2, ..., or -1 for none")
+        # No pass writes into a tensor, so a shallow copy can go ahead alone.
+        work = object.__new__(type(self))
+        work.__dict__ = self.__dict__ | {"state": dict(self.state)}
+        with host.own_settings(self.setup.device):
+            probabilities = work._feed(x, y.astype(np.int64))
+        self.__dict__ = work.__dict__
         return probabilities
 
-    def _grow(self, columns: int, classes: int) -> None:
-        shape = self.setup.shape(columns, classes)
-        if shape != self.shape:
-            self.state = grow_state(self.state, self.setup.layout(self.shape), self.setup.layout(shape))
-        self.columns, self.classes, self.shape = columns, classes, shape
-        numbers, x, y = self.waiting
-        self.waiting = numbers, pad_columns(x, shape.columns), y
+    def live(self, fast: bool = True) -> CachedStream:
+        """A stream that goes on row by row from a copy of what has been learned."""
+        stream, arrays = (
+            object.__new__(CachedStream),
+            to_arrays(self.state) if self.newest_learned >= 0 else {},
+        )
+        stream.__setstate__((self.setup, fast, arrays, self.columns, self.classes))
+        return stream
+
+    def _feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        self.columns, self.classes = (
+            max(self.columns, x.shape[1]),
+            max(self.classes, int(y.max(initial=-1)) + 1),
+        )
+        self.shape = self.setup.shape(self.columns, self.classes)
+        numbers, waiting_x, waiting_y = self.waiting
+        self.waiting = numbers, pad_columns(waiting_x, self.shape.columns), waiting_y
+        self._grow(0)
+        probabilities, start = np.zeros((len(y), self.classes)), 0
+        while start < len(y):
+            # Ending where a refresh is due keeps every pass at its full size.
+            size = REFRESH_PERIOD - int(self.state["written"]) % REFRESH_PERIOD
+            piece = slice(start, start := start + size)
+            probabilities[piece] = self._pass(pad_columns(x[piece], self.shape.columns), y[piece])
+        return probabilities
+
+    def _grow(self, rows: int) -> None:
+        layout = self.setup.layout(self.shape, int(self.state["written"]) + rows)
+        if layout != self.layout:
+            self.state, self.layout = grow_state(self.state, self.layout, layout), layout
 
     def _pass(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        numbers = np.arange(self.rows, self.rows + len(y))
+        numbers, is_labelled = np.arange(self.rows, self.rows + len(y)), y >= 0
+        turn = int(self.state["written"]) + len(self.waiting[0]) + is_labelled.cumsum() - 1
         self.rows += len(y)
-        fresh = (part[y >= 0] for part in (numbers, x, y))
+        fresh = (part[is_labelled] for part in (numbers, x, y))
         queue = [np.concatenate(pair) for pair in zip(self.waiting, fresh, strict=True)]
         ready = int(np.searchsorted(queue[0], self.rows - self.delay))
         learned, learned_x, learned_y = (part[:ready] for part in queue)
@@ -69,21 +95,42 @@ class Replay:
         position = np.searchsorted(learned, numbers - self.delay)
         newest = np.concatenate([[self.newest_learned], learned])
         self.newest_learned, gaps = newest[-1], (numbers - newest[position] - 1).astype(np.float32)
-        asked = Queries(self._tensor(x), self._tensor(position)[0], self._tensor(gaps)[..., None])
+        is_answered = newest[position] >= 0
+        turn[~is_labelled | (~is_answered & (turn > 0))] = -1  # with no answer there is nothing to record
+        asked = Queries(
+            self._tensor(x),
+            self._tensor(position)[0],
+            self._tensor(gaps)[..., None],
+            self._one_hot(y.clip(0)),
+            self._tensor(turn)[0],
+        )
 
         model, logits = self.setup.model, []
         if ready:
+            self._grow(ready)
             # In step, each query is the row learned next.
             in_step = self.delay == 0 and ready == len(y) and not gaps.any()
             cells, queries = scaling.scale_and_learn(
                 self._tensor(learned_x), self.state, None if in_step else asked
             )
-            labels = one_hot(self._tensor(learned_y).long(), self.shape.classes).float()
-            logits.append(passes.advance(model, self.state, cells, labels, queries))
+            logits.append(passes.advance(model, self.state, cells, self._one_hot(learned_y), queries))
         if len((after := asked.within(slice(ready, ready + 1))).position):
-            logits.append(passes.query(model, self.state, after.rows, after.gap)[0])
+            answers, memory = passes.query(model, self.state, after.rows, after.gap)
+            logits.append(answers)
+            for name in model.late_rings:
+                memory.keep_answers(name, memory.entries[name], after)
         probabilities = softmax(torch.cat(logits, 1)[0].cpu().numpy())
-        return probabilities[:, : self.classes] * (newest[position] >= 0)[:, None]
+        return probabilities[:, : self.classes] * is_answered[:, None]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array)[None].to(self.setup.device)
+
+    def _one_hot(self, y: np.ndarray) -> Tensor:
+        return one_hot(self._tensor(y), self.shape.classes).float()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"state": to_arrays(self.state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tensors = from_arrays(state["state"])
+        self.__dict__ = state | {"state": {name: t.to(state["setup"].device) for name, t in tensors.items()}}

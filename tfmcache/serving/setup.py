@@ -1,8 +1,11 @@
 """What all streams of one checkpoint, budget and device share, and the checks on what callers pass."""
 
+import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, NamedTuple
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,8 +13,12 @@ import torch
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_BUDGET, MAX_COLUMNS
 from tfmcache.models.base import Model
-from tfmcache.models.checkpoint import Checkpoint, Source, load_checkpoint
+from tfmcache.models.checkpoint import UNTRAINED, Checkpoint, Source, load_checkpoint, shipped_folder
 from tfmcache.models.state import Layout
+from tfmcache.serving.host import own_settings
+
+FIRST_RING_ROWS = 16
+CPU = torch.device("cpu")
 
 
 class Shape(NamedTuple):
@@ -28,16 +35,32 @@ def check_count(name: str, value: Any, low: int, high: int = 2**62) -> int:
     return int(value)
 
 
+def check_gap(gap: Any) -> float | None:
+    if gap is not None and (
+        isinstance(gap, bool) or not isinstance(gap, Real) or not 0 <= float(gap) <= 2**62
+    ):
+        raise InputError(f"a gap must be a number of rows, 0 or more, got {gap!r}")
+    return None if gap is None else float(gap)
+
+
+def check_numbers(x: Any, axes: int) -> np.ndarray:
+    with suppress(TypeError, ValueError):
+        if not np.iscomplexobj(x) and (numbers := np.ma.asarray(x, np.float64).filled(np.nan)).ndim == axes:
+            return numbers
+    raise InputError(f"expected x as numbers of shape {'(rows, columns)' if axes == 2 else '(columns,)'}")
+
+
 def pick_device(name: str | None) -> torch.device:
     """A GPU if there is one, unless a device is named."""
-    kind, _, index = str(name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
-    if kind == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or not (index or "0").isdigit():
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name) in ("cpu", "cpu:0"):
+        return CPU
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", str(name))):
         raise InputError(f"unknown device {name!r}: use cpu, cuda or cuda:N")
-    if int(index or 0) >= torch.cuda.device_count():
+    if int(match[1] or 0) >= torch.cuda.device_count():
         raise InputError(f"device {name} is not available: torch sees {torch.cuda.device_count()} GPU(s)")
-    return torch.device("cuda", int(index or 0))
+    return torch.device("cuda", int(match[1] or 0))
 
 
 def pad_columns(x: np.ndarray, columns: int) -> np.ndarray:
@@ -47,36 +70,110 @@ def pad_columns(x: np.ndarray, columns: int) -> np.ndarray:
     return padded
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """In float64, so that each row sums to 1 as closely as River asks."""
+    with np.errstate(all="ignore"):
+        weights = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+        return weights / weights.sum(-1, keepdims=True)
+
+
+def open_checkpoint(source: Source, device: torch.device = CPU) -> Checkpoint:
+    with own_settings(device), CPU:
+        return load_checkpoint(source, device)
+
+
+def find_checkpoint(name: str, fingerprint: str) -> str:
+    """Today's name of the checkpoint that a stream was saved with: a shipped one may have been renamed."""
+    shipped = sorted(path.stem for path in shipped_folder().glob("*.safetensors"))
+    untrained = name.startswith(UNTRAINED)
+    for candidate in [name, *(f"{UNTRAINED}:{stem}" if untrained else stem for stem in shipped)]:
+        with suppress(InputError):
+            if open_checkpoint(candidate).fingerprint.startswith(fingerprint):
+                return candidate
+    return name
+
+
 @dataclass(frozen=True)
 class Setup:
     checkpoint: Checkpoint
-    capacity: int  # rows in the cache
+    budget: int
     device: torch.device
 
     @classmethod
-    def load(cls, source: Source, budget: int | None, device: str | None) -> "Setup":
+    def load(cls, source: Source, budget: int | None, device: str | None) -> Self:
         chosen = pick_device(device)
-        checkpoint = load_checkpoint(source, chosen)
-        config = checkpoint.model.config
-        if not checkpoint.model.cacheable:
-            reason = (
-                "is bidirectional" if config.mask == "bidirectional" else "pools rows in inducing vectors"
-            )
+        checkpoint = open_checkpoint(source, chosen)
+        model, mask = checkpoint.model, checkpoint.model.mask
+        obstacle = mask.obstacle and f"has the mask {model.config.mask}, which {mask.obstacle}"
+        if not model.cacheable:
+            reason = obstacle or "pools rows in inducing vectors"
             raise InputError(f"{checkpoint.name} {reason}, so it cannot be cached: it can only re-encode")
-        capacity = config.window if budget is None else check_count("the budget", budget, 1)
-        if config.mask == "sliding":
-            capacity = min(capacity, config.window)
-        return cls(checkpoint, check_count("the budget", capacity, 1, MAX_BUDGET), chosen)
+        rings = [
+            f.rows for f in model.layout(*fit_shape(model, 0, 0), mask.fewest_rows).values() if f.is_ring
+        ]
+        if min(rings) < mask.fewest_rows:
+            raise InputError(f"{checkpoint.name} cannot be cached: a ring is too short for its mask")
+        budget = check_count(
+            f"the budget of {checkpoint.name}",
+            mask.default_budget if budget is None else budget,
+            mask.fewest_rows,
+            mask.rows_held(MAX_BUDGET),
+        )
+        return cls(checkpoint, budget, chosen)
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names the weights, and opens with or without a GPU."""
+        return _reload, (self.checkpoint.name, self.checkpoint.fingerprint, self.budget, str(self.device))
 
     @property
     def model(self) -> Model:
         return self.checkpoint.model
 
+    @property
+    def capacity(self) -> int:
+        return self.budget
+
     def shape(self, columns: int, classes: int) -> Shape:
         return fit_shape(self.model, columns, classes)
 
-    def layout(self, shape: Shape) -> Layout:
-        return self.model.layout(*shape, self.capacity)
+    def ring_rows(self, written: int) -> int:
+        """Rings double before they fill, so none wraps until it has its full size."""
+        return self.model.mask.rows_held(min(self.budget, max(FIRST_RING_ROWS, 1 << written.bit_length())))
+
+    def layout(self, shape: Shape, written: int = MAX_BUDGET) -> Layout:
+        """The state of a stream that has learned this many rows."""
+        return self.model.layout(*shape, self.ring_rows(written))
+
+    def state_bytes(self, columns: int, classes: int, written: int = MAX_BUDGET) -> int:
+        fields = self.layout(self.shape(columns, classes), written).values()
+        return sum(
+            math.prod(field.lead) * field.rows * field.width * field.dtype.itemsize for field in fields
+        )
+
+    def require(self, name: str, fingerprint: str) -> None:
+        """Refuse a stream that was saved with other weights."""
+        if fingerprint != self.checkpoint.fingerprint:
+            raise InputError(
+                f"the snapshot belongs to the checkpoint {name} ({fingerprint[:12]}), not to "
+                f"{self.checkpoint.name} ({self.checkpoint.fingerprint[:12]}); relearn=True moves it"
+            )
+
+
+def usable_device(device: str | None) -> str | None:
+    """Where to resume what was pickled on this device."""
+    with suppress(InputError):
+        pick_device(device)
+        return device
+    return str(pick_device(None))
+
+
+def _reload(name: str, fingerprint: str, budget: int, device: str) -> Setup:
+    setup = Setup.load(find_checkpoint(name, fingerprint), budget, usable_device(device))
+    setup.require(name, fingerprint)
+    return setup
 
 
 def fit_shape(model: Model, columns: int, classes: int) -> Shape:

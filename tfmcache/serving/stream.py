@@ -1,87 +1,160 @@
 """Cached streams over arrays: rows are float64 with NaN for what is missing, and labels are 0, 1, 2, ..."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.state import State, empty_state, grow_state
-from tfmcache.serving.bank import Bank, Cache
-from tfmcache.serving.setup import Setup, Shape, check_count
+from tfmcache.serving.bank import Bank, Cache, Example, Query, Task
+from tfmcache.serving.host import own_settings
+from tfmcache.serving.lateness import Lateness, row_key
+from tfmcache.serving.runtimes import EagerRuntime
+from tfmcache.serving.setup import Setup, Shape, check_count, check_gap, check_numbers
+from tfmcache.serving.setup import softmax as softmax
+
+Item = TypeVar("Item", Query, Example)
+LATENESS = "lateness."  # starts the names of its arrays among a stream's tensors
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    """In float64, so that each row sums to 1 as closely as River asks."""
-    weights = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
-    return weights / weights.sum(-1, keepdims=True)
+def by_bank(items: Sequence[Item]) -> list[tuple[Bank, list[int]]]:
+    """The positions of each bank's items, in the order of their slots."""
+    groups: dict[Bank, list[int]] = {}
+    for index, item in enumerate(items):
+        if item.cache.bank:
+            groups.setdefault(item.cache.bank, []).append(index)
+    for members in groups.values():
+        members.sort(key=lambda index: items[index].cache.slot)
+    return list(groups.items())
 
 
-class CachePool:
-    """Steps any set of caches in batches. A cache changes banks when its stream outgrows its shape."""
+class Banks:
+    """Keeps each cache in the bank of its size, and sees learning through."""
 
     def __init__(self, setup: Setup, fast: bool = True) -> None:
         self.setup, self.fast = setup, fast
-        self.banks: dict[Shape, Bank] = {}
+        self.banks: dict[tuple[Shape, int], Bank] = {}
+        self.tasks: list[Task] = []  # what an interrupt has left undone
+        self.first: Task | None = None
 
-    def predict(
-        self, caches: Sequence[Cache], rows: Sequence[np.ndarray], gaps: Sequence[int]
-    ) -> list[np.ndarray]:
-        """For each row, probabilities of its stream's classes so far. Columns not yet learned are ignored."""
-        answers = [np.zeros(0)] * len(caches)
-        for bank, members, x in self._batches(caches, rows):
-            chosen_gaps = np.array([gaps[index] for index in members], np.float32)
-            probabilities = softmax(bank.predict([caches[index] for index in members], x, chosen_gaps))
-            for index, answer in zip(members, probabilities, strict=True):
-                answers[index] = answer[: caches[index].classes]
-        return answers
+    def run(self, task: Task) -> None:
+        """Do a task and all that follows it. An interrupt takes effect once they are done."""
+        self.finish()
+        try:
+            self.tasks, self.first = [task], task
+            self._work()
+        except BaseException:
+            with suppress(Exception):
+                self.finish()
+            raise
+        finally:
+            self.first = None  # it refers back to this object
 
-    def learn(self, caches: Sequence[Cache], rows: Sequence[np.ndarray], labels: Sequence[int]) -> None:
-        """One row for each cache; no cache may appear twice."""
-        for cache, row, label in zip(caches, rows, labels, strict=True):
-            if len(row) > cache.columns or label >= cache.classes:
-                self._grow(cache, max(len(row), cache.columns), max(label + 1, cache.classes))
-        for bank, members, x in self._batches(caches, rows):
-            bank.learn([caches[index] for index in members], x, [labels[index] for index in members])
+    def finish(self) -> None:
+        """Complete a row whose learning was interrupted twice. To be called before a cache is used."""
+        try:
+            self._work()
+        except BaseException as error:
+            # A task that fails by itself must not block the streams for good. The first has stored nothing.
+            if isinstance(error, Exception) or self.tasks[:1] == [self.first]:
+                del self.tasks[:1]
+            raise
 
-    def place(self, cache: Cache, state: State) -> None:
-        shape = self.setup.shape(cache.columns, cache.classes)
-        if shape not in self.banks:
-            self.banks[shape] = Bank(self.setup, shape, self.fast)
-        self.banks[shape].add(cache, state)
+    def _work(self) -> None:
+        while self.tasks:
+            self.tasks = [*(self.tasks[0]() or ()), *self.tasks[1:]]
+
+    def note_unanswered(self, query: Query) -> None:
+        """A row that is asked about before the first label also shows how late labels are."""
+        if query.keep and (query.gap is None or self.setup.model.late_rings):
+            query.cache.lateness.note(row_key(query.row), 0, query.gap, None)
+
+    def learn(self, examples: Sequence[Example]) -> list[Task]:
+        """A task: one row for each cache, and no cache twice."""
+        for cache, x, _, y in examples:
+            bank = cache.bank
+            is_cramped = not bank or (not bank.is_full and cache.written + 1 >= bank.rows)
+            if is_cramped or len(x) > cache.columns or y >= cache.classes:
+                self.grow(cache, max(len(x), cache.columns), max(y + 1, cache.classes))
+        return [partial(bank.learn, [examples[i] for i in members]) for bank, members in by_bank(examples)]
+
+    def grow(self, cache: Cache, columns: int, classes: int) -> None:
+        """Make room for these columns and classes, and for one more row."""
+        shape, written, old = self.setup.shape(columns, classes), cache.written + 1, cache.bank
+        if not old or (old.shape, old.rows) != (shape, self.setup.ring_rows(written)):
+            layout = self.setup.layout(shape, written)
+            with own_settings(self.setup.device):
+                state = (
+                    grow_state(old.read(cache.slot), old.layout, layout) if old else empty_state(layout, 1)
+                )
+            self._move(cache, self._bank(shape, written), state)
+        cache.columns, cache.classes = columns, classes
 
     def release(self, cache: Cache) -> None:
-        if bank := cache.bank:
-            bank.remove(cache.slot)
+        self._move(cache, None, {})
+
+    def _bank(self, shape: Shape, written: int) -> Bank:
+        if (key := (shape, self.setup.ring_rows(written))) not in self.banks:
+            self.banks[key] = Bank(self.setup, shape, written, self.fast)
+        return self.banks[key]
+
+    def _move(self, cache: Cache, bank: Bank | None, state: State) -> None:
+        old, slot = cache.bank, cache.slot
+        if bank:
+            bank.add(cache, state)
+        else:
             cache.bank = None
-            if not bank.caches:
-                del self.banks[bank.shape]
+        if old:
+            old.vacate(slot)
+            if not old.caches:
+                del self.banks[old.shape, old.rows]
 
-    def _grow(self, cache: Cache, columns: int, classes: int) -> None:
-        shape, bank = self.setup.shape(columns, classes), cache.bank
-        cache.columns, cache.classes = columns, classes
-        if bank is None:
-            self.place(cache, empty_state(self.setup.layout(shape), 1, self.setup.device))
-        elif bank.shape != shape:
-            state = grow_state(bank.read(cache.slot), self.setup.layout(bank.shape), self.setup.layout(shape))
-            self.release(cache)
-            self.place(cache, state)
+    def tensors(self, cache: Cache) -> State:
+        """What `resume` takes: views of the rows held, and none of the rings' empty slots."""
+        self.finish()
+        state = {LATENESS + name: torch.from_numpy(array) for name, array in cache.lateness.arrays().items()}
+        if cache.bank:
+            state |= cache.bank.read(cache.slot)
+            rings = (name for name, field in cache.bank.layout.items() if field.is_ring)
+            state |= {name: state[name][..., : cache.written, :] for name in rings}
+        return state
 
-    @staticmethod
-    def _batches(
-        caches: Sequence[Cache], rows: Sequence[np.ndarray]
-    ) -> Iterator[tuple[Bank, list[int], np.ndarray]]:
-        groups: dict[Bank, list[int]] = {}
-        for index, cache in enumerate(caches):
-            if cache.bank:
-                groups.setdefault(cache.bank, []).append(index)
-        for bank, members in groups.items():
-            members.sort(key=lambda index: caches[index].slot)
-            x = np.full((len(members), bank.shape.columns), np.nan)
-            for target, index in zip(x, members, strict=True):
-                row = rows[index][: len(target)]
-                target[: len(row)] = row
-            yield bank, members, x
+    def resume(self, tensors: State, columns: int, classes: int) -> Cache:
+        """A cache with a copy of this state, whose rings may have any number of empty slots."""
+        self.finish()
+        cache = Cache(lateness=read_lateness(tensors))
+        if "written" in tensors:
+            cache.columns, cache.classes, cache.written = columns, classes, int(tensors["written"])
+            shape = self.setup.shape(columns, classes)
+            layout = self.setup.layout(shape, cache.written)
+            for name, field in layout.items():
+                found = tuple(tensors[name].shape) if name in tensors else (0, 0)
+                rows = min(field.rows, cache.written) if field.is_ring else field.rows
+                if (*found[:-2], found[-1]) != (1, *field.lead, field.width) or found[-2] < rows:
+                    raise InputError(f"the snapshot is damaged: its {name} does not fit its header")
+            with own_settings(self.setup.device):
+                state = grow_state({name: tensors[name] for name in ("written", *layout)}, layout, layout)
+            self._move(cache, self._bank(shape, cache.written), state)
+        return cache
+
+
+def read_lateness(tensors: State) -> Lateness:
+    arrays = {n.removeprefix(LATENESS): t.numpy() for n, t in tensors.items() if n.startswith(LATENESS)}
+    return Lateness.from_arrays(**arrays) if arrays else Lateness()
+
+
+def to_arrays(tensors: State) -> dict[str, np.ndarray]:
+    """For pickles: equal states give equal bytes, which River checks, and they open without a GPU."""
+    return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+
+
+def from_arrays(arrays: dict[str, np.ndarray]) -> State:
+    return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
 
 
 class CachedStream:
@@ -94,13 +167,37 @@ class CachedStream:
         device: str | None = None,
         fast: bool = True,
     ) -> None:
-        self.pool, self.cache = CachePool(Setup.load(checkpoint, budget, device), fast), Cache()
+        self.banks, self.cache = Banks(Setup.load(checkpoint, budget, device), fast), Cache()
 
-    def predict(self, x: np.ndarray, gap: int = 0) -> np.ndarray:
-        """`gap` counts the rows between this one and the newest that was learned."""
-        if gap < 0:
-            raise InputError(f"the gap cannot be negative, got {gap}")
-        return self.pool.predict([self.cache], [x], [gap])[0]
+    @property
+    def setup(self) -> Setup:
+        return self.banks.setup
+
+    @property
+    def runtime(self) -> str:
+        """What served the last rows: "torch", "onnxruntime" or "cuda graphs"."""
+        return self.cache.bank.runtime.name if self.cache.bank else EagerRuntime.name
+
+    def predict(self, x: np.ndarray, gap: int | None = None) -> np.ndarray:
+        """`gap` counts the rows between this one and the newest learned. By default it is worked out."""
+        self.banks.finish()
+        query = Query(self.cache, x := check_numbers(x, 1), x, check_gap(gap))
+        if self.cache.bank:
+            return self.cache.bank.predict([query])[0]
+        self.banks.note_unanswered(query)
+        return np.zeros(0)
 
     def learn(self, x: np.ndarray, y: int) -> None:
-        self.pool.learn([self.cache], [x], [check_count("a class number", y, 0)])
+        x, y = check_numbers(x, 1).copy(), check_count("a class number", y, 0)
+        if len(x) > self.cache.columns or y >= self.cache.classes:
+            self.setup.shape(len(x), y + 1)  # refuses what the checkpoint has no room for
+        self.banks.run(partial(self.banks.learn, [Example(self.cache, x, x, y)]))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        arrays = to_arrays(self.banks.tensors(self.cache))
+        return self.setup, self.banks.fast, arrays, self.cache.columns, self.cache.classes
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        setup, fast, arrays, columns, classes = state
+        self.banks = Banks(setup, fast)
+        self.cache = self.banks.resume(from_arrays(arrays), columns, classes)

@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.autograd.profiler_util import MEMORY_EVENT_NAME
 
 from tfmcache.models.base import Model
 from tfmcache.models.schedule import next_refresh
-from tfmcache.serving.stream import CachedStream, CachePool
+from tfmcache.serving.stream import CachedStream
 
 METHODS = {
     "cpu": "the tensors' peak, weights and state included; for the cache on the eager path (fast=False), "
@@ -47,14 +46,12 @@ def cached_replica(stream: CachedStream, x: np.ndarray, y: int) -> Callable[[], 
     """
     while next_refresh(stream.cache.written) > stream.cache.written + 1:
         stream.learn(x, y)
-    assert stream.cache.bank
-    state = {name: t.to("cpu", copy=True) for name, t in stream.cache.bank.read(stream.cache.slot).items()}
-    setup, detached = stream.pool.setup, replace(stream.cache, bank=None)
+    setup, _, *state = stream.__getstate__()
 
     def serve() -> None:
-        pool, cache = CachePool(setup, fast=setup.device.type == "cuda"), replace(detached)
-        pool.place(cache, state)
-        pool.predict([cache], [x], [0])
-        pool.learn([cache], [x], [y])
+        replica = object.__new__(CachedStream)
+        replica.__setstate__((setup, setup.device.type == "cuda", *state))
+        replica.predict(x, 0)
+        replica.learn(x, y)
 
     return serve
