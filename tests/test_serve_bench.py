@@ -1,15 +1,20 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 
+from tfmcache.cli import run_command
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench.command import main
+from tfmcache.evaluation.bench.intervals import accuracy_interval, difference_interval
 from tfmcache.evaluation.bench.measure import Bench, built_in_stream, parse_budgets
-from tfmcache.evaluation.bench.peak_memory import peak_mb
+from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, working_mb
+from tfmcache.evaluation.bench.report import gains
 from tfmcache.serving.reencode import InContextClassifier
 from tfmcache.serving.replay import Replay
 
@@ -39,50 +44,116 @@ def test_a_range_means_the_papers_budgets():
     assert parse_budgets("64, 32,64") == [32, 64]
 
 
-def test_the_json_and_the_plot_cover_both_paths(outputs):
+def test_the_json_and_the_plot_cover_every_path(outputs):
     report, folder = outputs
-    for path in ("cached", "reencode"):
+    for path, runtime in {"reencode": "torch", "cached_eager": "torch", "cached": "onnxruntime"}.items():
         assert column(report, path, "budget") == BUDGETS
+        assert column(report, path, "rows_held") == (BUDGETS if path == "reencode" else [12, WINDOW, WINDOW])
+        assert column(report, path, "runtime") == [runtime] * 3
         assert column(report, path, "scored") == [ROWS] * 3
     assert all(0 < row["ms_per_row"] <= row["p99_ms"] for row in report["results"])
-    assert report["hardware"]["cpu"] and "fast=False" in report["peak_mb_method"]
+    assert all(row["accuracy_low"] < row["accuracy"] < row["accuracy_high"] for row in report["results"])
+    assert column(report, "cached", "peak_mb") == [None] * 3  # never another runtime's figure
     assert (folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_both_paths_are_scored_on_the_same_rows(outputs, checkpoint):
-    stream, rows = built_in_stream(96 + ROWS), range(96, 96 + ROWS)
+def test_the_cache_gets_a_gain_only_against_the_same_rows_and_runtime(outputs):
+    reencode, eager = (column(outputs[0], path, "ms_per_row") for path in ("reencode", "cached_eager"))
+    expected = [f"{reencode[index] / eager[index]:.1f}x" for index in (0, 1)]
+    assert list(gains(outputs[0]).iloc[0]) == [*expected, "-"]
+
+
+def test_each_path_gives_the_answers_of_its_reference_on_the_same_rows():
+    stream, start, budget = built_in_stream(240), 160, 12
     x, y = stream.x, stream.y
-    cached = Replay(checkpoint, 12, device="cpu").feed(x, y)[96:].argmax(1)
-    classifier = InContextClassifier(checkpoint, "cpu")
-    reencoded = [classifier.fit(x[t - 12 : t], y[t - 12 : t]).predict(x[t : t + 1])[0] for t in rows]
-    assert column(outputs[0], "cached", "accuracy")[0] == pytest.approx(np.mean(cached == y[96:]))
-    assert column(outputs[0], "reencode", "accuracy")[0] == pytest.approx(np.mean(reencoded == y[96:]))
-    assert column(outputs[0], "cached", "agreement")[0] == pytest.approx(np.mean(cached == reencoded))
+    classifier = InContextClassifier(device="cpu", skim=True)
+    reencoded = [
+        classifier.fit(x[t - budget : t], y[t - budget : t]).predict(x[[t]])[0] for t in range(start, 240)
+    ]
+    cached = Replay(None, budget, device="cpu").feed(x, y)[start:].argmax(1)
+    right = {
+        "reencode": reencoded == y[start:],
+        "cached_eager": cached == y[start:],
+        "cached": cached == y[start:],
+    }
+    assert (
+        len(set(cached)) == 2 and right["reencode"].mean() != right["cached"].mean()
+    )  # or a mix-up would pass
+
+    results = {row["path"]: row for row in Bench(None, "cpu", stream, start, 80).run([budget])["results"]}
+    assert {path: row["accuracy"] for path, row in results.items()} == {p: r.mean() for p, r in right.items()}
+    assert results["cached"]["agreement"] == np.mean(cached == reencoded)
+    gap = right["cached"].mean() - right["reencode"].mean()
+    assert results["cached"]["difference_low"] < gap < results["cached"]["difference_high"]
 
 
-def test_only_the_caches_memory_is_flat_past_the_window(outputs):
+def test_the_baseline_refreshes_once_and_is_as_accurate_as_the_exact_way():
+    stream = built_in_stream(700)
+    accuracy = {}
+    for skim in (False, True):
+        classifier = InContextClassifier(device="cpu", skim=skim)
+        with mock.patch.object(classifier.model, "refresh", wraps=classifier.model.refresh) as refresh:
+            classifier.fit(stream.x[:300], stream.y[:300])
+        assert (refresh.call_count == 1) == skim
+        accuracy[skim] = np.mean(classifier.predict(stream.x[300:]) == stream.y[300:])
+    assert accuracy[True] > max(accuracy[False] - 0.03, 0.8)
+
+
+def test_intervals_match_scipy_and_cover_the_true_difference():
+    random = np.random.default_rng(0)
+    for hits in (0, 37, 50):
+        expected = binomtest(hits, 50).proportion_ci(method="wilson")
+        assert accuracy_interval(np.arange(50) < hits) == pytest.approx(expected, abs=1e-4)
+    first, second = random.random((2, 1000, 200)) < np.array([0.8, 0.7])[:, None, None]
+    low, high = np.transpose([difference_interval(*pair) for pair in zip(first, second, strict=True)])
+    assert np.mean((low < 0.1) & (high > 0.1)) == pytest.approx(0.95, abs=0.02)
+
+
+def test_a_sliding_caches_memory_is_flat_past_the_window(outputs):
     report = outputs[0]
-    below, at, past = column(report, "cached", "peak_mb")
+    below, at, past = column(report, "cached_eager", "peak_mb")
     assert below < at == past
-    assert [lap["peak_mb"] for lap in report["along_stream"]] == [at, at]
+    assert [lap["peak_mb"] for lap in report["along_stream"] if lap["path"] == "cached_eager"] == [at, at]
     _, at, past = column(report, "reencode", "peak_mb")
     assert past > 2 * at
 
 
-def test_the_caches_peak_includes_its_state(tiny_checkpoint):
-    bench = Bench(tiny_checkpoint("nanotabpfn", "causal"), "cpu", built_in_stream(513), 512, 1)
-    keys_and_values = 2 * 2 * 9 * 512 * 16 * 4 / 2**20  # layers, both, tracks, rows, width, bytes
-    assert keys_and_values < bench.cached(512)[1]["peak_mb"] < 2 * keys_and_values
+def test_a_causal_cache_grows_with_the_budget_and_its_peak_includes_its_state(tiny_checkpoint):
+    report = Bench(tiny_checkpoint("nanotabpfn", "causal"), "cpu", built_in_stream(513), 512, 1).run(
+        [128, 512]
+    )
+    assert column(report, "cached", "rows_held") == [128, 512]
+    per_row = 2 * 2 * 9 * 16 * 4 / 2**20  # layers, keys and values, tracks, width, bytes
+    small, large = column(report, "cached_eager", "peak_mb")
+    assert 128 * per_row < small and 384 * per_row < large - small < 2 * 384 * per_row
 
 
-def test_the_peak_counts_weights_and_tensors_that_are_alive_together():
+def test_working_memory_counts_tensors_that_are_alive_together():
     def work():
         kept = torch.empty(2**20, dtype=torch.uint8)
         for _ in range(5):
             torch.empty(2 * 2**20, dtype=torch.uint8)
         return kept
 
-    assert peak_mb(work, torch.nn.Linear(512, 512, bias=False), torch.device("cpu")) == 1 + 1 + 2
+    assert working_mb(work, torch.device("cpu")) == 1 + 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_memory_leaves_out_the_eager_workspace_and_counts_live_graphs():
+    square, before = torch.ones(512, 512, device="cuda"), graph_pools_mb()
+    square @ square
+    assert working_mb(lambda: square @ square, square.device) == 1
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        square.repeat(64, 1).sum()
+    assert graph_pools_mb() >= before + 64
+    del graph
+    assert graph_pools_mb() == before
+
+
+def test_a_class_that_the_scored_rows_lack_is_no_obstacle(checkpoint):
+    stream = built_in_stream(400)
+    stream.y[5] = 2
+    assert len(Bench(checkpoint, "cpu", stream, 12, 3).run([12])["results"]) == 3
 
 
 def test_a_file_with_text_labels_and_unlabelled_rows_is_served(checkpoint, tmp_path, capsys):
@@ -111,10 +182,10 @@ def test_a_file_with_text_labels_and_unlabelled_rows_is_served(checkpoint, tmp_p
         ("--device tpu", "unknown device"),
     ],
 )
-def test_bad_input_gets_one_line(options, message):
-    with pytest.raises(InputError, match=message) as stopped:
-        main(options.split())
-    assert "\n" not in stopped.value.code
+def test_bad_input_gets_one_line(options, message, capsys):
+    assert run_command(main, options.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_a_bidirectional_model_is_refused(tiny_checkpoint):

@@ -102,7 +102,10 @@ def test_a_trial_trains_on_two_devices(tmp_path):
 def test_serving_benchmarks_the_trained_model(tmp_path, logged):
     table, report = sweep("serving", f"{TINY} stream=sine limit=50 budgets=8 scored=20", tmp_path)
     check_section("Serving", report, logged)
-    assert list(table[table.metric == "bench/peak_mb"].path) == ["cached", "reencode"]
+    assert list(table[table.metric == "bench/peak_mb"].dropna(subset="value").path) == [
+        "reencode",
+        "cached_eager",
+    ]
 
 
 def test_budgets_logs_an_offline_run(tmp_path, tiny_checkpoint):
@@ -112,7 +115,7 @@ def test_budgets_logs_an_offline_run(tmp_path, tiny_checkpoint):
     overrides = f"checkpoint={tiny_checkpoint('nanotabpfn')} budgets=8 start=8 rows=5"
     table, _ = sweep("budgets", overrides, tmp_path)
     wandb.teardown()
-    assert set(table.path) == {"cached", "reencode"}
+    assert set(table.path) == {"reencode", "cached_eager", "cached"}
     [run] = tmp_path.glob("wandb/offline-run-*")
     assert list(run.rglob("table*.json")) and list(run.rglob("plot*.png"))
 

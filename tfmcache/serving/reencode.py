@@ -6,37 +6,50 @@ import numpy as np
 import torch
 from torch.nn.functional import one_hot
 
-from tfmcache.denormals import flush_denormals
 from tfmcache.errors import InputError
-from tfmcache.models import passes
+from tfmcache.models import passes, scaling
 from tfmcache.models.checkpoint import Source, load_checkpoint
-from tfmcache.models.state import empty_state
-from tfmcache.serving.setup import fit_shape, pad_columns, pick_device
-from tfmcache.serving.stream import softmax
+from tfmcache.models.state import append_rows, empty_state
+from tfmcache.serving.host import own_settings
+from tfmcache.serving.setup import check_numbers, fit_shape, pad_columns, pick_device, softmax
+
+# Rows a pass. Short passes skip what the mask hides, but a GPU spends its time on launching them.
+SKIM_ROWS = {"cpu": 128, "cuda": 2048}
 
 
 class InContextClassifier:
-    """In scikit-learn's style: `fit` encodes rows in their order, and `predict_proba` asks what follows."""
+    """In scikit-learn's style: `fit` encodes rows in their order, and `predict_proba` asks what follows.
 
-    def __init__(self, checkpoint: Source = None, device: str | None = None) -> None:
-        self.device = pick_device(device)
+    By default it passes through every refresh as the cache did, and so gives the cache's answers. `skim` is
+    the cheapest sound way: it scales all rows alike, encodes each once, predicts none and refreshes once.
+    """
+
+    def __init__(self, checkpoint: Source = None, device: str | None = None, skim: bool = False) -> None:
+        self.device, self.skim = pick_device(device), skim
         self.model = load_checkpoint(checkpoint, self.device).model
 
     def fit(self, x: np.ndarray, y: np.ndarray) -> Self:
-        if len(x) != len(y) or not len(y):
-            raise InputError(f"expected as many labels as rows, and at least one; got {len(y)} and {len(x)}")
+        x = check_numbers(x, 2)
+        if np.shape(y) != (len(x),) or not len(x):
+            raise InputError(
+                f"expected one label for each of one or more rows, got {np.shape(y)} for {x.shape}"
+            )
         self.classes_, codes = np.unique(y, return_inverse=True)
-        self.shape = fit_shape(self.model, np.shape(x)[1], len(self.classes_))
-        config = self.model.config
-        capacity = min(len(y), config.window) if config.mask == "sliding" else len(y)
-        self.state = empty_state(self.model.layout(*self.shape, capacity), 1, self.device)
+        self.columns, self.shape = x.shape[1], fit_shape(self.model, x.shape[1], len(self.classes_))
+        layout = self.model.layout(*self.shape, self.model.mask.rows_held(len(y)))
+        self.state = empty_state(layout, 1, self.device)
         labels = one_hot(torch.from_numpy(codes)[None], self.shape.classes).float().to(self.device)
-        with flush_denormals(), torch.inference_mode():
-            passes.encode_context(self.model, self.state, self._rows(x), labels)
+        with own_settings(self.device):
+            if self.skim and self.model.cacheable:  # any other model takes its context in one pass anyway
+                self._skim(self._rows(x), labels)
+            else:
+                passes.encode_context(self.model, self.state, self._rows(x), labels)
         return self
 
     def predict_proba(self, x: np.ndarray) -> np.ndarray:
-        with flush_denormals(), torch.inference_mode():
+        if (x := check_numbers(x, 2)).shape[1] != self.columns:
+            raise InputError(f"expected the {self.columns} columns that were fitted, got {x.shape[1]}")
+        with own_settings(self.device):
             no_gap = torch.zeros(1, 1, 1, device=self.device)
             logits = [
                 passes.query(self.model, self.state, part, no_gap)[0] for part in self._rows(x).split(256, 1)
@@ -46,5 +59,11 @@ class InContextClassifier:
     def predict(self, x: np.ndarray) -> np.ndarray:
         return self.classes_[self.predict_proba(x).argmax(1)]
 
+    def _skim(self, x: torch.Tensor, labels: torch.Tensor) -> None:
+        state = self.state
+        state["raw"] = append_rows(state["raw"], x, 0)
+        state |= scaling.refresh(state | {"written": state["written"] + x.shape[1]})
+        passes.skim(self.model, state, scaling.scale(x, state), labels, SKIM_ROWS[self.device.type])
+
     def _rows(self, x: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(pad_columns(np.asarray(x), self.shape.columns))[None].to(self.device)
+        return torch.from_numpy(pad_columns(x, self.shape.columns))[None].to(self.device)

@@ -17,13 +17,13 @@ from tfmcache.tracking import start_run
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(prog="serve_bench.py", description=__doc__)
+    parser = Parser(prog="tfmcache bench", description=__doc__)
     add = parser.add_argument
     add("--budgets", default="128..2000", help="a comma list or a range (default: 128..2000, five budgets)")
     add("--checkpoint", metavar="NAME_OR_PATH", help="a causal or sliding model (default: the shipped one)")
     add("--stream", metavar="FILE", help="a data file, label last (default: a built-in drifting stream)")
     add("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
-    add("--rows", type=int, default=50, help="rows scored; each is one re-encoding per budget (default: 50)")
+    add("--rows", type=int, default=200, help="rows scored, each re-encoded per budget (default: 200)")
     add("--start", type=int, help="rows that come before the scored ones (default: the largest budget)")
     add("--laps", type=int, default=3, help="further turns of the full ring to time (default: 3)")
     add("--json", metavar="OUT.json", type=Path, help="also write the results and the hardware")

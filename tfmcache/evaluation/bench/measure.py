@@ -1,7 +1,7 @@
-"""Serves one checkpoint row by row, from its cache and by re-encoding, both with a full memory."""
+"""Serves one checkpoint row by row with a full memory: by re-encoding, and from its cache in two runtimes."""
 
-import time
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,25 @@ import pandas as pd
 from tqdm import tqdm
 
 from tfmcache.errors import InputError
-from tfmcache.evaluation.bench.peak_memory import METHODS, cached_replica, peak_mb
+from tfmcache.evaluation.bench import peak_memory
+from tfmcache.evaluation.bench.intervals import accuracy_interval, difference_interval
+from tfmcache.evaluation.bench.learners import Cached, Reencoded
 from tfmcache.evaluation.datasets import Stream
+from tfmcache.evaluation.learners import Learner
 from tfmcache.evaluation.metrics import Scorecard
+from tfmcache.evaluation.prequential import Trace, prequential
 from tfmcache.hardware import describe_hardware
 from tfmcache.limits import MAX_BUDGET
 from tfmcache.models.checkpoint import Source
-from tfmcache.serving.reencode import InContextClassifier
+from tfmcache.models.schedule import REFRESH_PERIOD, next_refresh
+from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import Setup, check_count
-from tfmcache.serving.stream import CachedStream
 from tfmcache.streams.files import load_arrays
 
 LADDER = (128, 250, 500, 1000, 2000, 4000, 8000, 16_000, 32_000)
-CACHED_TIMED_ROWS = 512  # at least: the cache is cheap, and its mean and p99 should span several refreshes
+CACHED_PATHS = {"cached_eager": False, "cached": True}  # whether each takes the fast runtime
+
+Result = dict[str, Any]
 
 
 def parse_budgets(text: str) -> list[int]:
@@ -59,20 +65,15 @@ def file_stream(path: str, rows: int) -> Stream:
     return Stream(Path(path).name, x[y >= 0][:rows], pd.factorize(y[y >= 0][:rows])[0])
 
 
-def _timed(serve: Callable[[int], np.ndarray], rows: range) -> tuple[list[np.ndarray], dict[str, Any]]:
-    """Answers come back to the host, so each call has waited for its device."""
-    answers, seconds, cpu_start = [], [], time.process_time()
-    for row in rows:
-        start = time.perf_counter()
-        answers.append(serve(row))
-        seconds.append(time.perf_counter() - start)
-    median, p99 = 1000 * np.percentile(seconds, [50, 99])
-    return answers, {
-        "ms_per_row": float(median),
-        "p99_ms": float(p99),
-        "mean_ms": 1000 * float(np.mean(seconds)),
-        "cpu_ms_per_row": 1000 * (time.process_time() - cpu_start) / len(rows),
-        "timed": len(rows),
+def time_per_row(trace: Trace) -> Result:
+    """Answers come back to the host, so each row has waited for its device."""
+    ms = 1000 * trace["seconds"]
+    return {
+        "ms_per_row": float(np.median(ms)),
+        "p99_ms": float(np.percentile(ms, 99)),
+        "mean_ms": float(ms.mean()),
+        "cpu_ms_per_row": 1000 * float(trace["cpu_seconds"]) / len(ms),
+        "timed": len(ms),
     }
 
 
@@ -81,9 +82,9 @@ class Bench:
 
     def __init__(self, checkpoint: Source, device: str | None, stream: Stream, start: int, rows: int) -> None:
         self.setup = Setup.load(checkpoint, None, device)
-        self.source, self.stream = (checkpoint, str(self.setup.device)), stream
-        self.scored = range(start, start + rows)
-        if len(stream.y) < self.scored.stop:
+        self.checkpoint, self.device, self.stream = checkpoint, str(self.setup.device), stream
+        self.start, self.rows = start, rows
+        if len(stream.y) < start + rows:
             raise InputError(
                 f"{stream.name} has {len(stream.y):,} labelled rows, but filling the memory takes {start:,} "
                 f"and scoring {rows:,} more: ask for smaller budgets or fewer rows"
@@ -93,90 +94,83 @@ class Bench:
 
     def run(self, budgets: Sequence[int], laps: int = 0) -> dict[str, Any]:
         """Plain values, ready for JSON."""
-        if max(budgets) > self.scored.start:
-            raise InputError(f"a budget of {max(budgets):,} is not full by row {self.scored.start:,}")
+        if max(budgets) > self.start:
+            raise InputError(f"a budget of {max(budgets):,} is not full by row {self.start:,}")
         results = []
         for budget in tqdm(budgets, unit="budget", leave=False, disable=None):
-            paths = {"cached": self.cached(budget), "reencode": self.reencoded(budget)}
-            first, second = ([answer.argmax() for answer in answers] for answers, _ in paths.values())
-            agreement = {"agreement": float(np.equal(first, second).mean())}
+            replay = self._replay(budget)
+            paths = {"reencode": self._reencoded(budget)} | self._cached(replay, self.start, self.rows)
             for path, (answers, cost) in paths.items():
-                results.append({"path": path, "budget": budget} | cost | self._scores(answers) | agreement)
+                results.append(
+                    {"path": path, "budget": budget} | cost | self._scores(answers, paths["reencode"][0])
+                )
         config = self.setup.model.config
         return {
             "results": results,
-            "along_stream": self.along_stream(max(budgets), laps),
+            "along_stream": self._along_stream(max(budgets), laps),
             "checkpoint": self.setup.checkpoint.name,
             "model": {"family": config.model, "mask": config.mask, "window": config.window},
-            "stream": {
-                "name": self.stream.name,
-                "columns": self.stream.x.shape[1],
-                "start": self.scored.start,
-            },
-            "peak_mb_method": METHODS[self.setup.device.type],
+            "stream": {"name": self.stream.name, "columns": self.stream.x.shape[1], "start": self.start},
+            "peak_mb_method": peak_memory.DEFINITION,
             "hardware": describe_hardware(self.setup.device),
         }
 
-    def cached(self, budget: int) -> tuple[list[np.ndarray], dict[str, Any]]:
-        cache, start = self._filled(budget, self.scored.start), self.scored.start
-        timed = range(start, start + max(len(self.scored), CACHED_TIMED_ROWS))
-        answers, cost = _timed(partial(self._serve, cache), timed)
-        replica = cached_replica(cache, *self._row(0))
-        del cache  # on a GPU it would count beside its replica
-        return answers[: len(self.scored)], cost | {"peak_mb": self._peak_mb(replica)}
-
-    def reencoded(self, budget: int) -> tuple[list[np.ndarray], dict[str, Any]]:
-        x, y = self.stream.x, self.stream.y
-
-        def serve(row: int, classifier: InContextClassifier) -> np.ndarray:
-            classifier.fit(x[row - budget : row], y[row - budget : row])
-            answer = np.zeros(self.classes)
-            answer[classifier.classes_] = classifier.predict_proba(x[row : row + 1])[0]
-            return answer
-
-        # Measured first, so that it also warms the path up.
-        peak = self._peak_mb(lambda: serve(self.scored.start, InContextClassifier(*self.source)))
-        answers, cost = _timed(partial(serve, classifier=InContextClassifier(*self.source)), self.scored)
-        return answers, cost | {"peak_mb": peak}
-
-    def along_stream(self, budget: int, laps: int) -> list[dict[str, Any]]:
-        """The cache's cost in each of `laps` further turns of its full ring."""
-        if not laps:
-            return []
-        capacity = Setup.load(self.source[0], budget, self.source[1]).capacity
-        cache, costs, replicas = self._filled(budget, capacity), [], []
-        for _ in range(laps):
-            rows = range(cache.cache.written, cache.cache.written + max(capacity, CACHED_TIMED_ROWS))
-            costs.append({"row": rows.stop, "budget": budget} | _timed(partial(self._serve, cache), rows)[1])
-            replicas.append(cached_replica(cache, *self._row(0)))
-        del cache
-        return [cost | {"peak_mb": self._peak_mb(work)} for cost, work in zip(costs, replicas, strict=True)]
-
-    def _row(self, row: int) -> tuple[np.ndarray, int]:
+    def _part(self, start: int, stop: int) -> Stream:
         """Rows that are timed but not scored may lie past the stream's end; it then starts over."""
-        row %= len(self.stream.y)
-        return self.stream.x[row], int(self.stream.y[row])
+        rows = np.arange(start, stop) % len(self.stream.y)
+        return Stream(self.stream.name, self.stream.x[rows], self.stream.y[rows])
 
-    def _serve(self, cache: CachedStream, row: int) -> np.ndarray:
-        x, y = self._row(row)
-        answer = cache.predict(x)
-        cache.learn(x, y)
-        return answer
+    def _replay(self, budget: int) -> Replay:
+        return Replay(self.checkpoint, self.setup.model.mask.rows_held(budget), device=self.device)
 
-    def _filled(self, budget: int, rows: int) -> CachedStream:
-        cache = CachedStream(self.source[0], budget, self.source[1])
-        for row in range(rows):
-            self._serve(cache, row)
-        return cache
+    def _serve(self, path: Learner, start: int, stop: int) -> None:
+        """Untimed."""
+        rows = self._part(start, stop)
+        for x, y in zip(rows.x, rows.y.tolist(), strict=True):
+            path.predict(x)
+            path.learn(x, y)
 
-    def _peak_mb(self, work: Callable[[], object]) -> float:
-        return peak_mb(work, self.setup.model, self.setup.device)
+    def _reencoded(self, budget: int) -> tuple[np.ndarray, Result]:
+        memory, stop = self._part(self.start - budget, self.start), self.start + self.rows
+        path = Reencoded(self.checkpoint, self.device, memory.x, memory.y)
+        path.predict(memory.x[0])  # warms up
+        trace = prequential(path, self._part(self.start, stop))
+        peak = path.peak_mb(partial(self._serve, path, stop, stop + 1))
+        cost = {"rows_held": budget, "runtime": path.runtime, "peak_mb": peak}
+        return trace["probabilities"], cost | time_per_row(trace)
 
-    def _scores(self, answers: list[np.ndarray]) -> dict[str, Any]:
-        probabilities = np.zeros((self.scored.stop, self.classes))
-        for row, answer in zip(self.scored, answers, strict=True):
-            probabilities[row, : len(answer)] = answer
-        scorecard = Scorecard(warmup=self.scored.start)
-        scorecard.update(self.stream.y[: self.scored.stop], probabilities)
-        scores = scorecard.summary()
-        return {name: scores[name] for name in ("accuracy", "kappa_t", "no_change", "scored")}
+    def _cached(self, replay: Replay, start: int, rows: int) -> dict[str, tuple[np.ndarray, Result]]:
+        """Brings the replay up to just before row `start`, and serves each cached path from there."""
+        filling = self._part(replay.rows, max(start - 2, 1))
+        replay.feed(filling.x, filling.y)
+        paths = {}
+        for name, fast in CACHED_PATHS.items():
+            # The fast path is cheap enough to time over whole periods, which gives its mean their refreshes.
+            stop = start + (math.ceil(rows / REFRESH_PERIOD) * REFRESH_PERIOD if fast else rows)
+            path, costliest = Cached(replay, fast), next_refresh(stop) - 1
+            self._serve(path, replay.rows, start)  # traces or captures the fast path
+            trace = prequential(path, self._part(start, stop))
+            self._serve(path, stop, costliest)
+            peak = path.peak_mb(partial(self._serve, path, costliest, costliest + 1))
+            cost = {"rows_held": replay.setup.budget, "runtime": path.runtime, "peak_mb": peak}
+            paths[name] = trace["probabilities"][:rows], cost | time_per_row(trace)
+        return paths
+
+    def _along_stream(self, budget: int, laps: int) -> list[Result]:
+        """The cache's cost after each of `laps` further turns of its full ring."""
+        replay = self._replay(budget)
+        rows = [self.start + lap * replay.setup.budget for lap in range(1, laps + 1)]
+        return [
+            {"path": path, "budget": budget, "row": row} | cost
+            for row in rows
+            for path, (_, cost) in self._cached(replay, row, REFRESH_PERIOD).items()
+        ]
+
+    def _scores(self, answers: np.ndarray, reencoded: np.ndarray) -> Result:
+        scorecard, y = Scorecard(warmup=self.start), self.stream.y[: self.start + self.rows]
+        scorecard.update(y, np.pad(answers, ((self.start, 0), (0, 0))))
+        scores = {name: scorecard.summary()[name] for name in ("accuracy", "kappa_t", "no_change", "scored")}
+        ours, theirs, y = answers.argmax(1), reencoded.argmax(1), y[self.start :]
+        scores["accuracy_low"], scores["accuracy_high"] = accuracy_interval(ours == y)
+        scores["difference_low"], scores["difference_high"] = difference_interval(ours == y, theirs == y)
+        return scores | {"agreement": float(np.mean(ours == theirs))}

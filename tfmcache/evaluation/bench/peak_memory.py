@@ -1,57 +1,46 @@
-"""Peak memory of the two serving paths: weights, state and working tensors, in MB of 2**20 bytes."""
+"""The one definition of peak memory, for every benchmark and device."""
 
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch.autograd.profiler import profile
 from torch.autograd.profiler_util import MEMORY_EVENT_NAME
 
-from tfmcache.models.base import Model
-from tfmcache.models.schedule import next_refresh
-from tfmcache.serving.stream import CachedStream
-
-METHODS = {
-    "cpu": "the tensors' peak, weights and state included; for the cache on the eager path (fast=False), "
-    "since torch does not see ONNX Runtime's allocations",
-    "cuda": "the allocator's high-water mark, weights, state and graph capture included",
-}
+DEFINITION = (
+    "the weights, the state and the most working tensors alive at once while the costliest row is served, in "
+    "MB of 2**20 bytes. CUDA graphs add their pools in full, with any cuBLAS workspace captured there; the "
+    "CUDA context and eager cuBLAS's workspace are left out. ONNX Runtime has no figure, since torch does "
+    "not see what it allocates"
+)
 
 
-def peak_mb(work: Callable[[], object], model: Model, device: torch.device) -> float:
-    """`work` has to allocate its own state, since a CPU's earlier allocations are not seen."""
+def size_mb(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(tensor.nbytes for tensor in tensors) / 2**20
+
+
+def working_mb(work: Callable[[], object], device: torch.device) -> float:
+    """The peak above what is held beforehand. Warm `work` up, or cuBLAS's workspace would count."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
         work()
-        return torch.cuda.max_memory_allocated(device) / 2**20
+        return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with profile(profile_memory=True) as profiler:
         work()
     # The raw events, since the parsed ones sum up each operator and so hide its temporaries.
     events = [event for event in profiler.kineto_results.events() if event.name() == MEMORY_EVENT_NAME]  # type: ignore[union-attr]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    return (weights + max(accumulate(changes, initial=0))) / 2**20
+    return max(accumulate(changes, initial=0)) / 2**20
 
 
-def cached_replica(stream: CachedStream, x: np.ndarray, y: int) -> Callable[[], None]:
-    """Work for `peak_mb`: a copy of the stream serves the row before a refresh, its costliest.
-
-    The stream learns (x, y) until that row is due. The copy waits on the host, so that on a GPU the
-    original can be dropped before the measurement.
-    """
-    while next_refresh(stream.cache.written) > stream.cache.written + 1:
-        stream.learn(x, y)
-    setup, _, *state = stream.__getstate__()
-
-    def serve() -> None:
-        replica = object.__new__(CachedStream)
-        replica.__setstate__((setup, setup.device.type == "cuda", *state))
-        replica.predict(x, 0)
-        replica.learn(x, y)
-
-    return serve
+def graph_pools_mb() -> float:
+    """What all live CUDA graphs keep for their replays, which the allocator's counters take for free."""
+    gc.collect()
+    torch.cuda.empty_cache()  # returns the pools of dead graphs
+    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    return sum(segment["total_size"] for segment in pools) / 2**20

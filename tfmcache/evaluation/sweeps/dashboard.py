@@ -30,7 +30,7 @@ def _lines(metric: str, x: str, **options: str) -> dict[str, Any]:
 
 
 def _bench(metric: str, title: str, local: dict[str, Any]) -> Panel:
-    keys = [f"bench/{path}_{metric}" for path in ("cached", "reencode")]
+    keys = [f"bench/{path}_{metric}" for path in ("reencode", "cached_eager", "cached")]
     return Panel(metric, title, "lines", keys, local, x="bench/budget")
 
 
