@@ -1,22 +1,19 @@
-from contextlib import contextmanager
+import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
-from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
-from server_helpers import BUDGET, PROBE, alone, examples
+from server_helpers import BUDGET, PROBE, alone, examples, post, started
 
 from tfmcache.cli import main
-from tfmcache.server import dispatcher, messages
-from tfmcache.server.app import create_app
-from tfmcache.server.settings import MAX_BODY_BYTES, Settings
-
-
-@contextmanager
-def started(folder, token=None, **options):
-    shards = dispatcher.local_shards(Settings(folder, budget=BUDGET, device="cpu", **options))
-    with TestClient(create_app(dispatcher.Dispatcher(shards), token), "http://127.0.0.1:8000") as client:
-        yield client
+from tfmcache.errors import InputError
+from tfmcache.server import dispatcher, guard, messages, profile
+from tfmcache.server.settings import MAX_BODY_BYTES
+from tfmcache.serving.pool import StreamPool
 
 
 @pytest.fixture
@@ -25,10 +22,19 @@ def client(tmp_path):
         yield client
 
 
-def post(client, op, stream="s", status=200, **fields):
-    response = client.post(f"/{op}", json={"stream": stream, **fields})
-    assert response.status_code == status, response.text
-    return response.json()
+def metrics(client, **options):
+    families = text_string_to_metric_families(client.get("/metrics", **options).text)
+    return {
+        (s.name.removeprefix("tfmcache_"), *s.labels.values()): s.value for f in families for s in f.samples
+    }
+
+
+def health_becomes(client, status):
+    for _ in range(400):
+        if (response := client.get("/health")).status_code == status:
+            return response.json()
+        time.sleep(0.05)
+    pytest.fail(f"/health stayed at {response.status_code}")
 
 
 def test_labels_arrive_in_any_order_and_count_once(client):
@@ -45,7 +51,11 @@ def test_labels_arrive_in_any_order_and_count_once(client):
 
     answer = messages.Prediction(**post(client, "predict", features=PROBE))
     assert answer.gap == 1
-    assert answer.probabilities == alone([rows[2], rows[0], rows[1]], gap=1)
+    pool = StreamPool(budget=BUDGET, device="cpu")
+    pool.open(0)
+    pool.predict([0] * 4, [x for x, _ in rows], range(4))
+    pool.learn([0] * 3, *zip(rows[2], rows[0], rows[1], strict=True))
+    assert answer.probabilities == pytest.approx(list(pool.predict([0], [PROBE], [1])[0].values()), abs=1e-5)
     info = messages.StreamInfo(**client.get("/streams/s").json())
     assert (info.predicted, info.learned, info.waiting, info.columns) == (5, 3, 2, 1)
 
@@ -167,6 +177,7 @@ def test_limits_are_stated(tmp_path, monkeypatch):
         assert "1000" in client.post("/batch", json={"operations": many}).json()["detail"]
         dates = {f"x{i}": "2024-01-01" for i in range(251)}  # four columns each
         assert "1,000" in post(client, "learn", "refused", status=422, features=dates, label=1)["detail"]
+        assert "1,000" in post(client, "predict", "refused", status=422, features=dates)["detail"]
 
         ids = [post(client, "predict", features=PROBE)["id"] for _ in range(3)]
         assert "--max-streams" in post(client, "predict", "more", status=507, features=PROBE)["detail"]
@@ -186,12 +197,14 @@ def test_health_metrics_and_openapi(client):
     post(client, "learn", "private", features=PROBE, label=1)
     post(client, "label", "private", status=404, id="1", label=1)
     assert client.get("/health").json() == {"status": "ok"}
-    text = client.get("/metrics").text
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    counts = {(s.labels["op"], s.labels["status"]): s.value for s in samples if "operations_total" in s.name}
-    assert counts == {("learn", "200"): 1, ("label", "404"): 1}
-    assert sum(s.value for s in samples if s.name == "tfmcache_resident_streams") == 1
-    assert "private" not in text
+    post(client, "learn", "private", status=422)
+    client.post("/learn", content=b" " * (MAX_BODY_BYTES + 1))
+    client.get("/streams", headers={"Origin": "null"})
+    found = metrics(client)
+    assert found["operations_total", "learn", "200"] == found["operations_total", "label", "404"] == 1
+    assert [found["requests_total", status] for status in ("403", "404", "413", "422")] == [1] * 4
+    assert found["resident_streams", "0"] + found["resident_streams", "1"] == 1
+    assert "private" not in str(found)
     assert client.get("/docs").status_code == 200
     assert "requestBody" in client.get("/openapi.json").json()["paths"]["/predict"]["post"]
 
@@ -223,14 +236,146 @@ def test_a_token_guards_all_that_tells_of_streams(tmp_path):
             assert [response.status_code for response in found] == [401] * 4 + [200]
         post(client, "learn", status=401, features=PROBE, label=1)
         assert client.get("/health").status_code == client.get("/openapi.json").status_code == 200
+        assert metrics(client, headers={"Authorization": "Bearer secret"})["requests_total", "401"] == 9
+
+
+def test_the_folders_token_is_private_kept_and_stripped(tmp_path):
+    path = tmp_path / "token"
+    token = guard.folder_token(path)
+    assert len(token) >= 32 and path.stat().st_mode & 0o077 == 0
+    path.write_text(f" {token}\r\n")
+    path.chmod(0o644)
+    assert guard.folder_token(path) == token and path.stat().st_mode & 0o077 == 0
+    path.write_text("\n")
+    assert guard.folder_token(path) not in ("", token)
+    with pytest.raises(InputError, match="one line"):
+        guard.clean_token("two\nlines", "the token")
 
 
 @pytest.mark.parametrize(
-    ("option", "cause"),
-    [("--host=0.0.0.0", "TFMCACHE_TOKEN"), ("--host=", "TFMCACHE_TOKEN"), ("--shards=0", "at least 1")],
+    ("options", "token", "cause"),
+    [
+        ("--no-token --host=0.0.0.0", "", "other machines"),
+        ("--no-token --host=", " \n", "other machines"),
+        ("--no-token", "secret", "would ignore it"),
+        ("--shards=0", "", "at least 1"),
+    ],
 )
-def test_the_command_refuses_before_it_listens(tmp_path, monkeypatch, capsys, option, cause):
-    monkeypatch.setenv("TFMCACHE_TOKEN", "")
+def test_the_command_refuses_before_it_listens(tmp_path, monkeypatch, capsys, options, token, cause):
+    monkeypatch.setenv("TFMCACHE_TOKEN", token)
     monkeypatch.setattr("socket.create_server", lambda *_, **__: pytest.fail("it opened a port"))
-    assert main(["serve", "--data", str(tmp_path), option]) == 1
+    assert main(["serve", "--data", str(tmp_path), *options.split()]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_key_makes_learning_safe_to_repeat(tmp_path):
+    row = {"features": {"x": 1, "z": "a"}, "label": "up"}
+    with started(tmp_path, max_waiting=2) as client:
+        twice = [{"op": "learn", "stream": "s", "key": "first", **row}] * 2
+        results = client.post("/batch", json={"operations": twice}).json()["results"]
+        assert [(result["applied"], result["learned"]) for result in results] == [(True, 1), (False, 1)]
+    with started(tmp_path, max_waiting=2) as client:
+        assert not post(client, "learn", key="first", features={"z": "a", "x": 1}, label="up")["applied"]
+        post(client, "learn", status=409, key="first", **row | {"label": "down"})
+        assert post(client, "learn", "other", key="first", **row)["applied"]
+        keys = ["second", "first", "third", "second", "first"]  # a stream keeps its newest two
+        assert [post(client, "learn", key=k, **row)["applied"] for k in keys] == [
+            True,
+            False,
+            True,
+            False,
+            True,
+        ]
+
+
+def test_a_row_with_an_id_can_always_take_its_label(client, monkeypatch):
+    for module in ("streams.values", "server.turns"):
+        monkeypatch.setattr(f"tfmcache.{module}.MAX_COLUMNS", 3)
+    first, second = (post(client, "predict", features={"x": 1, f"{p}1": 1, f"{p}2": 1}) for p in "ab")
+    assert post(client, "label", id=first["id"], label=0) == {"applied": True, "learned": 1}
+    assert post(client, "label", id=second["id"], label=1) == {"applied": True, "learned": 2, "left_out": 2}
+    post(client, "predict", status=422, features={"c": 1})
+
+
+def test_recent_scores_are_those_of_the_answers_given(client, monkeypatch):
+    monkeypatch.setattr(profile, "BLOCK_ROWS", 3)
+    rows, waiting, known, scores = examples(3, 17), [], [], []
+    for x, y in rows:  # each label comes two rows late
+        answer = post(client, "predict", features=x)
+        if known:
+            loss = -math.log(dict(zip(answer["classes"], answer["probabilities"], strict=True)).get(y, 1e-15))
+            scores.append([answer["prediction"] == y, known[-1] == y, max(known, key=known.count) == y, loss])
+        waiting.append((answer["id"], y))
+        if len(waiting) > 2:
+            row_id, label = waiting.pop(0)
+            post(client, "label", id=row_id, label=label)
+            known.append(label)
+    for row_id, label in waiting:
+        post(client, "label", id=row_id, label=label)
+    post(client, "predict", features={"renamed": 1, "other": 2})
+    post(client, "predict", features={"ignored": 1}, keep=False)
+    post(client, "learn", features={"x": None}, label="up")
+
+    recent = messages.Recent(**client.get("/streams/s").json()["recent"])
+    assert (len(scores), recent.scored) == (14, 11)
+    means = [sum(column) / 11 for column in zip(*scores[-11:], strict=True)]
+    assert [recent.accuracy, recent.no_change, recent.majority, recent.log_loss] == pytest.approx(means)
+    assert (recent.rows, recent.features, recent.unknown, recent.missing) == (10, 11, 2, 2)
+    found, names = metrics(client), [f"{field}_total" for field in profile.Hits._fields]
+    assert [found[name,] for name in names] == pytest.approx([14, *map(sum, zip(*scores, strict=True))])
+    assert found["unknown_features_total",] == found["missing_features_total",] == 2
+
+
+@pytest.mark.parametrize("heavy", ["one stream", "many streams", "replay"])
+def test_heavy_work_lets_others_through(tmp_path, monkeypatch, heavy):
+    monkeypatch.setattr("tfmcache.server.turns.SLICE_SECONDS", 0)
+    names = [f"heavy{i if heavy == 'many streams' else ''}" for i in range(12)]
+    batch = [{"op": "learn", "stream": name, "features": PROBE, "label": 1} for name in names]
+    if heavy == "replay":
+        with started(tmp_path) as client:
+            client.post("/batch", json={"operations": batch})
+        batch = batch[:1]
+    seen, learn, begun, queued = [], StreamPool.learn, threading.Event(), threading.Event()
+
+    def held(pool, names, *rest):
+        seen.extend(names)
+        begun.set()
+        assert queued.wait(20)
+        learn(pool, names, *rest)
+
+    monkeypatch.setattr(StreamPool, "learn", held)
+    with started(tmp_path) as client, ThreadPoolExecutor() as threads:
+        answer = threads.submit(client.post, "/batch", json={"operations": batch})
+        assert begun.wait(20)
+        assert client.get("/health").status_code == client.get("/metrics").status_code == 200
+        add = dispatcher.ShardQueue.add
+        monkeypatch.setattr(dispatcher.ShardQueue, "add", lambda *args: (add(*args), queued.set()))
+        post(client, "learn", "light", features=PROBE, label=1)
+        assert answer.result().json()["failed"] == 0
+    assert seen.index("light") <= 2 and len(seen) >= 13
+
+
+def test_health_tells_of_a_full_disk_and_of_its_end(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+        assert "full" in health_becomes(client, 503)["detail"]
+    assert health_becomes(client, 200) == {"status": "ok"}
+
+
+def test_damage_is_named_only_to_holders_of_the_token(tmp_path):
+    with started(tmp_path) as client:
+        post(client, "learn", "sound", features=PROBE, label=1)
+        post(client, "learn", "hurt", features=PROBE, label=1)
+    older = (tmp_path / "shard-0.sqlite").read_bytes()
+    with started(tmp_path) as client:
+        post(client, "learn", "hurt", features=PROBE, label=0)
+    (tmp_path / "shard-0.sqlite").write_bytes(older)
+    with started(tmp_path, token="secret") as client:
+        assert (answer := client.get("/health")).status_code == 503 and "hurt" not in answer.text
+        client.headers["Authorization"] = "Bearer secret"
+        assert client.get("/health").json()["damaged"] == ["hurt"]
+        hurt, sound = messages.StreamPage(**client.get("/streams").json()).streams
+        assert "lost" in hurt.damage and sound.learned == 1
+        assert "'hurt' is damaged" in post(client, "predict", "hurt", status=500, features=PROBE)["detail"]
+        client.delete("/streams/hurt")
+        assert client.get("/health").status_code == 200

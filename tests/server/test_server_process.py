@@ -1,34 +1,56 @@
 import json
 import re
 import runpy
+import socket
 import sys
 from pathlib import Path
 
-from server_helpers import BUDGET, served
+import httpx
+from server_helpers import open_shard, served, settings
 
-from tfmcache.server.settings import Settings
-from tfmcache.server.shard import Shard
+from tfmcache.server.run import serve
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_documented_example_and_a_clean_stop(tmp_path, capsys):
+def test_the_documented_example_and_a_stop_that_no_client_can_hold_up(tmp_path, capsys, monkeypatch):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/server.md").read_text(), re.DOTALL)[1]
-    with served(tmp_path / "data") as (process, client):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "tfmcache-data").mkdir(0o755)
+    with (
+        served(folder) as (process, client),
+        socket.create_connection(("127.0.0.1", client.base_url.port)) as stalled,
+    ):
+        head = f"Authorization: {client.headers['Authorization']}\r\nContent-Length: 99"
+        stalled.sendall(f"POST /learn HTTP/1.1\r\nHost: 127.0.0.1\r\n{head}\r\n\r\n{{".encode())
         exec(example.replace("http://127.0.0.1:8000", str(client.base_url)), {})
+        assert httpx.get(client.base_url.join("/streams"), trust_env=False).status_code == 401
+        assert {file.stat().st_mode & 0o077 for file in folder.iterdir()} == {0}
         process.terminate()
         process.wait(60)
     assert capsys.readouterr().out == "large\n"
-    assert (tmp_path / "data").stat().st_mode & 0o077 == 0
-    store = Shard(Settings(tmp_path / "data", budget=BUDGET)).store
-    record = store.find("shop")
-    assert record.learned == 72 and store.read_snapshot(record.key) and not list(store.read_log(record.key))
+    store = open_shard(folder).store
+    profile = store.find("shop")
+    assert profile.learned == 72 and store.entries.read_snapshot(profile.uid)[1] == profile.logged
+
+
+def test_connections_send_without_delay(tmp_path, monkeypatch):
+    flags = []
+
+    def accept_one(_, listeners):
+        with socket.create_connection(listeners[0].getsockname()), listeners[0].accept()[0] as accepted:
+            flags.append(accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+
+    monkeypatch.delenv("TFMCACHE_TOKEN", raising=False)
+    monkeypatch.setattr("uvicorn.Server.run", accept_one)
+    serve(settings(tmp_path), "127.0.0.1", 0, True, None)
+    assert flags[0] and not (tmp_path / "token").exists()
 
 
 def test_concurrent_clients_and_a_kill_under_load(tmp_path, monkeypatch):
     out = tmp_path / "figures.json"
     monkeypatch.setattr(sys, "argv", ["bench", "--toy", "--parts", "load", "kills", "--out", str(out)])
-    runpy.run_path(str(ROOT / "benchmarks/server_bench.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "benchmarks/server.py"), run_name="__main__")
     figures = json.loads(out.read_text())
     for form in ("singles", "batches"):
         assert figures["load"][form]["largest_difference_from_alone"] < 1e-4

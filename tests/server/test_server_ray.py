@@ -77,8 +77,25 @@ def test_a_killed_actor_comes_back_with_its_streams(tmp_path, cluster):
 
 def test_an_actor_refuses_a_folder_that_is_not_the_servers(tmp_path):
     with pytest.raises(InputError, match="every Ray node"):
-        actors.ShardActor(Settings(tmp_path), 0, b"the server's").call("usage")
+        actors.ShardActor(Settings(tmp_path), 0, b"the server's").call("run", {})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("shards", "gpus", "share"), [(2, 4, 1), (4, 2, 0.5), (5, 2, 0.3333), (6, 1, 0.1666)]
+)
+def test_actors_share_the_gpus_there_are(monkeypatch, shards, gpus, share):
+    monkeypatch.setattr("ray.available_resources", lambda: {"GPU": float(gpus)})
+    assert actors.gpu_share(Settings(device="cuda", shards=shards)) == share
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"), [("cuda", "has none"), ("cuda:1", "Ray picks"), ("tpu", "cpu or cuda")]
+)
+def test_a_device_that_no_actor_could_get_is_refused(monkeypatch, device, cause):
+    monkeypatch.setattr("ray.available_resources", lambda: {"CPU": 1.0})
+    with pytest.raises(InputError, match=cause):
+        actors.gpu_share(Settings(device=device))
 
 
 def test_the_server_starts_no_cluster_of_its_own(tmp_path, monkeypatch):

@@ -1,121 +1,224 @@
+import resource
 import sqlite3
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from server_helpers import BUDGET, PROBE, alone, examples
+from server_helpers import PROBE, alone, crash, examples, lessons, open_shard, probe, run
 
-from tfmcache.errors import InputError
-from tfmcache.server import residents, store
-from tfmcache.server.messages import Delete, Inspect, Label, Learn, Predict, Refusal
-from tfmcache.server.settings import Settings
-from tfmcache.server.shard import Shard
-
-
-def open_shard(folder, **options):
-    return Shard(Settings(folder, **{"budget": BUDGET, "device": "cpu"} | options))
-
-
-def lessons(name, rows):
-    return [Learn(stream=name, features=x, label=y) for x, y in rows]
-
-
-def probe(shard, name="s"):
-    return shard.run([Predict(stream=name, features=PROBE, keep=False, gap=0)])[0]
+from tfmcache.server import entries, residents
+from tfmcache.server.database import PAGE_BYTES, TABLES
+from tfmcache.server.messages import Delete, Inspect, Label, Learn, Predict
 
 
 def count(shard, table):
     return shard.store.db.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
 
 
-@pytest.mark.parametrize("every", [1, 7, 100])
-def test_a_stream_is_its_snapshot_and_its_log(tmp_path, monkeypatch, every):
-    monkeypatch.setattr(store, "SNAPSHOT_PART_BYTES", 4096)
-    shard, rows = open_shard(tmp_path, snapshot_every=every), examples(0, 24)
-    for x, y in rows[:-1]:
-        (answer,) = shard.run([Predict(stream="s", features=x)])
-        shard.run([Label(stream="s", id=answer["id"], label=y)])
-    (waiting,) = shard.run([Predict(stream="s", features=rows[-1][0])])
-    assert count(shard, "log") == 23 % every
-    shard.store.db.close()  # with no last snapshot
-
-    shard = open_shard(tmp_path)
-    shard.run([Label(stream="s", id=waiting["id"], label=rows[-1][1])])
-    assert probe(shard)["probabilities"] == alone(rows)
-    shard.run([Delete("s")])
-    assert [count(shard, table) for table in ("streams", "rows", "log", "snapshots")] == [0] * 4
+def late_labels(shard, rows):
+    """Each label comes three rows late. Returns those that are still to come."""
+    labels = []
+    for x, y in rows:
+        (answer,) = run(shard, [Predict(stream="s", features=x)])
+        labels.append(Label(stream="s", id=answer["id"], label=y))
+        if len(labels) > 3:
+            run(shard, [labels.pop(0)])
+    return labels
 
 
-def test_idle_streams_leave_memory_and_come_back_whole(tmp_path, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(residents, "time", clock)
-    shard, rows = open_shard(tmp_path, idle_seconds=10), examples(0, 20)
+@pytest.mark.parametrize("every", [1, 7, None])
+def test_a_crash_changes_no_answer(tmp_path, monkeypatch, every):
+    monkeypatch.setattr(entries, "SNAPSHOT_PART_BYTES", 4096)
+    shard, twin = open_shard(tmp_path / "a", snapshot_every=every), open_shard(tmp_path / "b")
+    waiting = late_labels(shard, rows := examples(0, 20))
+    run(twin, late_labels(twin, rows))
+    assert count(shard, "log") == {1: 0, 7: 6, None: 37}[every]
+    crash(shard)
+    shard = open_shard(tmp_path / "a")
+    assert [result["applied"] for result in run(shard, waiting)] == [True] * 3
+    assert probe(shard)["probabilities"] == pytest.approx(probe(twin)["probabilities"], abs=1e-6)
+
+
+@pytest.mark.parametrize("cache_bytes", [10**7, 10**8])
+def test_snapshots_write_a_bounded_amount_for_each_row(cache_bytes):
+    period = next(n for n in range(10**6) if residents.is_long(n, n * 200, cache_bytes))
+    assert cache_bytes / period == pytest.approx(16 * 200)
+
+
+def test_deleted_means_gone(tmp_path):
+    shard, row = open_shard(tmp_path, snapshot_every=2), {"x": "confidential"}
+    run(shard, [Learn(stream="patient", features=row, label="diagnosis", key=f"visit{i}") for i in range(3)])
+    run(shard, [Predict(stream="patient", features=row), *lessons("s", examples(0, 3))])
+    uid = shard.store.find("patient").uid
+    (padded,) = shard.store.db.execute("SELECT content FROM secrets WHERE stream = ?", (uid,)).fetchone()
+    assert run(shard, [Delete("patient")])[0]["status"] == 200
+    left = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    for trace in (padded[PAGE_BYTES:], b"confidential", b"diagnosis", b"patient", b"visit"):
+        assert trace not in left
+    assert probe(shard)["probabilities"] == alone(examples(0, 3))
+    run(shard, [Delete("s")])
+    while shard.run({})[1].has_chores:
+        pass
+    assert {count(shard, table) for table in [*TABLES, "trash"]} == {0}
+
+
+def test_a_delete_keeps_its_place_among_a_streams_operations(tmp_path):
+    rows = examples(0, 3)
+    results = run(open_shard(tmp_path), [*lessons("s", rows), Delete("s"), *lessons("s", rows[:1])])
+    assert [result.get("learned") for result in results] == [1, 2, 3, None, 1]
+
+
+@pytest.mark.parametrize(("rows", "snapshots"), [(10, 0), (residents.SHORT_LOG, 2)])
+def test_idle_streams_leave_memory_and_come_back_whole(tmp_path, monkeypatch, rows, snapshots):
+    monkeypatch.setattr(residents, "time", SimpleNamespace(monotonic=lambda: now))
+    shard, rows = open_shard(tmp_path, idle_seconds=10), examples(0, rows)
     now = 0
-    shard.run(lessons("s", rows) + lessons("busy", rows))
+    run(shard, lessons("s", rows) + lessons("busy", rows[:2]))
     now = 6
     probe(shard, "busy")
     now = 12
-    shard.run([])
-    assert [info["in_memory"] for info in shard.run([Inspect("s"), Inspect("busy")])] == [False, True]
-    assert len(shard.pool) == 1
+    shard.run({})
+    assert [info["in_memory"] for info in run(shard, [Inspect("s"), Inspect("busy")])] == [False, True]
+    assert (len(shard.residents.pool), count(shard, "snapshots")) == (1, snapshots)
     assert probe(shard)["probabilities"] == alone(rows)
 
 
 def test_memory_is_bounded_by_bytes_even_within_a_batch(tmp_path, monkeypatch):
-    shard, data = open_shard(tmp_path), {str(seed): examples(seed, 4) for seed in range(12)}
-    size = residents.cache_bytes(shard.pool.setup, 1, 2)
-    shard.residents.max_size, held, learn = 3 * size, [], shard.pool.learn
-    monkeypatch.setattr(shard.pool, "learn", lambda *args: (held.append(len(shard.pool)), learn(*args)))
-    shard.run([lesson for name, rows in data.items() for lesson in lessons(name, rows)])
+    monkeypatch.setattr(residents, "SHORT_LOG", 1)
+    shard, data = open_shard(tmp_path), {str(seed): examples(seed, 3) for seed in range(8)}
+    run(shard, [lesson for name, rows in data.items() for lesson in lessons(name, rows[:2])])
+    pool, held = shard.residents.pool, []
+    shard.residents.max_size, learn = 3 * min(r.size for r in shard.residents.streams.values()), pool.learn
+    assert shard.run({})[1].gauges["resident_streams"] == 3
+    monkeypatch.setattr(pool, "learn", lambda *args: (held.append(len(pool)), learn(*args)))
+    run(shard, [lesson for name, rows in data.items() for lesson in lessons(name, rows[2:])])
     assert max(held) <= 5
-    assert shard.usage() == {"streams": 12, "resident_streams": 3, "resident_bytes": 3 * size}
     assert [probe(shard, name)["probabilities"] for name in data] == list(map(alone, data.values()))
 
 
-def test_a_full_disk_acknowledges_nothing_and_loses_nothing(tmp_path):
+@pytest.mark.parametrize("limit", ["pages", "file size"])
+def test_a_full_disk_acknowledges_nothing_and_loses_nothing(tmp_path, limit):
     shard, rows = open_shard(tmp_path), examples(0, 12)
-    shard.run(lessons("s", rows[:8]))
-    shard.store.db.execute("PRAGMA max_page_count = 1")  # no more than it has
-    with pytest.raises(Refusal, match="full"):
-        shard.run([*lessons("s", rows[8:]), Predict(stream="new", features={"x": "long" * 10_000})])
+    run(shard, lessons("s", rows[:8]) + lessons("bystander", rows[:2]))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        if limit == "pages":
+            shard.store.db.execute("PRAGMA max_page_count = 1")  # no more than it has
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, before[1]))
+        large = [Learn(stream=name, features={"x": "long" * 200_000}, label=1) for name in ("s", "new")]
+        assert [result["status"] for result in run(shard, large)] == [503, 503]
+        report = shard.run({})[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert report.write_error and report.gauges["streams"] == 2 and "bystander" in shard.residents.pool
     assert probe(shard)["probabilities"] == alone(rows[:8])
-    assert shard.usage()["streams"] == 1
     shard.store.db.execute("PRAGMA max_page_count = 100000")
-    assert shard.run(lessons("s", rows[8:]))[-1]["learned"] == 12
+    assert shard.run({})[1].write_error is None
+    assert run(shard, lessons("s", rows[8:]))[-1]["learned"] == 12
     assert probe(shard)["probabilities"] == alone(rows)
 
 
 def test_a_refused_label_leaves_its_row_waiting(tmp_path, monkeypatch):
     monkeypatch.setattr("tfmcache.streams.labels.MAX_CLASSES", 2)
     shard = open_shard(tmp_path)
-    *_, row = shard.run([*lessons("s", [(PROBE, "a"), (PROBE, "b")]), Predict(stream="s", features=PROBE)])
-    refused, learned = shard.run([Label(stream="s", id=row["id"], label=label) for label in "ca"])
+    *_, row = run(shard, [*lessons("s", [(PROBE, "a"), (PROBE, "b")]), Predict(stream="s", features=PROBE)])
+    refused, learned = run(shard, [Label(stream="s", id=row["id"], label=label) for label in "ca"])
     assert refused["status"] == 422 and "at most 2 classes" in refused["detail"]
     assert learned == {"status": 200, "applied": True, "learned": 3}
 
 
-def test_a_damaged_snapshot_fails_only_its_stream(tmp_path):
-    shard, rows = open_shard(tmp_path), examples(0, 4)
-    shard.run(lessons("s", rows) + lessons("sound", rows))
+def test_a_step_that_fails_fails_only_its_culprit(tmp_path, monkeypatch):
+    shard, rows = open_shard(tmp_path), examples(0, 3)
+    learn = shard.residents.pool.learn
+
+    def fragile(names, *rest):
+        learn(names, *rest)
+        if "culprit" in names:
+            raise MemoryError
+
+    monkeypatch.setattr("tfmcache.server.turns.SLICE_SECONDS", 60)
+    monkeypatch.setattr(shard.residents.pool, "learn", fragile)
+    results = run(shard, lessons("s", rows) + lessons("culprit", rows[:1]))
+    assert [result["status"] for result in results] == [200, 200, 200, 500]
+    assert probe(shard)["probabilities"] == alone(rows) and list(shard.store) == ["s"]
+
+
+def flip(content, position):
+    return content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :]
+
+
+@pytest.fixture
+def crashed(tmp_path):
+    """Two streams with a snapshot, a log and a waiting row. The last commits are those of `hurt`."""
+    shard = open_shard(tmp_path, snapshot_every=3)
+    for name in ("sound", "hurt"):
+        for operation in [*lessons(name, examples(0, 5)), Predict(stream=name, features=PROBE)]:
+            run(shard, [operation])
+    uid = shard.store.find("hurt").uid
+    crash(shard)
+    return tmp_path / "shard-0.sqlite", uid
+
+
+def assert_only_hurt_fails(folder, **options):
+    shard = open_shard(folder, **options)
+    assert shard.run({})[1].damaged == ["hurt"]
+    probe(shard, "sound")
+    refused, learned = run(shard, lessons("hurt", examples(0, 1)) + lessons("sound", examples(0, 6)[5:]))
+    assert refused["status"] == 500 and "'hurt' is damaged" in refused["detail"]
+    assert learned["learned"] == 6 and "sound" in shard.residents.pool
+    assert probe(shard, "sound")["probabilities"] == alone(examples(0, 6))
     shard.close()
-    shard = open_shard(tmp_path)
-    shard.store.write_snapshot(shard.store.find("s").key, b"cut short")
-    assert "damaged" in probe(shard)["detail"]
-    assert probe(shard, "sound")["probabilities"] == alone(rows)
-    assert shard.run([Delete("s")])[0]["status"] == 200
+
+    shard = open_shard(folder)
+    assert shard.run({})[1].damaged == ["hurt"]
+    assert run(shard, [Delete("hurt"), *lessons("hurt", examples(0, 1))])[-1]["learned"] == 1
+    report = shard.run({})[1]
+    assert not report.damaged and not report.write_error
 
 
-def test_a_folder_opens_once_and_only_as_it_was_made(tmp_path):
-    open_shard(tmp_path).close()
-    for setting, value in [("checkpoint", "untrained"), ("budget", 8), ("shards", 2)]:
-        with pytest.raises(InputError, match=f"made with --{setting}"):
-            open_shard(tmp_path, **{setting: value})
-    with closing(open_shard(tmp_path)), pytest.raises(InputError, match="another server"):
-        open_shard(tmp_path)
-    with closing(sqlite3.connect(tmp_path / "shard-0.sqlite")) as db:
-        db.execute("PRAGMA user_version = 99")
-    with pytest.raises(InputError, match="store format 99"):
-        open_shard(tmp_path)
-    (tmp_path / "shard-0.sqlite").write_text("something else " * 100)
-    with pytest.raises(InputError, match="not a database"):
-        open_shard(tmp_path)
+@pytest.mark.parametrize("lost", [False, True])
+@pytest.mark.parametrize("table", ["secrets", "profiles", "snapshots", "log", "rows"])
+def test_an_altered_or_lost_entry_fails_only_its_stream(crashed, table, lost):
+    path, uid = crashed
+    db = sqlite3.connect(path, isolation_level=None)
+    query = f"SELECT number, content FROM {table} WHERE stream = {uid} ORDER BY number DESC"
+    number, content = db.execute(query).fetchall()[0]
+    db.execute(f"DELETE FROM {table} WHERE stream = {uid} AND number = {number}")
+    if not lost:
+        db.execute(f"INSERT INTO {table} VALUES (?, ?, ?)", (uid, number, flip(content, len(content) - 20)))
+    db.close()
+    assert_only_hurt_fails(path.parent)
+
+
+def test_commits_that_sqlite_silently_drops_are_missed(crashed):
+    wal = crashed[0].with_suffix(".sqlite-wal")
+    wal.write_bytes(flip(wal.read_bytes(), wal.stat().st_size - 8 * PAGE_BYTES))
+    assert_only_hurt_fails(wal.parent)
+
+
+def test_a_lost_write_ahead_log_names_every_stream_that_was_in_it(crashed):
+    crashed[0].with_suffix(".sqlite-wal").unlink()
+    assert open_shard(crashed[0].parent).run({})[1].damaged == ["sound", "hurt"]
+
+
+@pytest.mark.parametrize("salvage", [False, True])
+def test_a_blank_page_fails_only_its_stream(crashed, salvage):
+    path, uid = crashed
+    db = sqlite3.connect(path)
+    (part,) = db.execute("SELECT content FROM snapshots WHERE stream = ? AND number = 1", (uid,)).fetchone()
+    db.close()
+    content = path.read_bytes()
+    middle = max(content.find(part[start : start + 32]) for start in (len(part) // 2, len(part) // 2 + 40))
+    page = middle // PAGE_BYTES * PAGE_BYTES
+    path.write_bytes(content[:page] + bytes(PAGE_BYTES) + content[page + PAGE_BYTES :])
+    assert_only_hurt_fails(path.parent, salvage=salvage)
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda _: b"", lambda text: flip(text, len(text) - 3), lambda text: text[:-5]]
+)
+def test_a_damaged_ledger_harms_no_stream(crashed, harm):
+    ledger = crashed[0].with_suffix(".ledger")
+    ledger.write_bytes(harm(ledger.read_bytes()))
+    shard = open_shard(ledger.parent)
+    assert [info["learned"] for info in shard.page("", 10)] == [5, 5]

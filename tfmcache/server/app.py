@@ -1,7 +1,8 @@
 """The HTTP routes."""
 
+import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, get_type_hints
 
@@ -12,7 +13,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tfmcache.server import messages
 from tfmcache.server.dispatcher import Dispatcher
@@ -21,68 +22,82 @@ from tfmcache.server.messages import Operation, Refusal, Result
 from tfmcache.server.metrics import Metrics
 from tfmcache.server.settings import MAX_BODY_BYTES
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
 
 def _json(content: Any, status: int = 200) -> Response:
-    headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return Response(to_json(content), status, headers, "application/json")
+    return Response(to_json(content), status, _HEADERS.get(status), "application/json")
 
 
 def _respond(result: Result) -> Response:
     return _json({key: value for key, value in result.items() if key != "status"}, result["status"])
 
 
-async def _refused(_: Request, refusal: Any) -> Response:
-    return _respond(refusal.result)
-
-
-async def _invalid(_: Request, invalid: Any) -> Response:
-    """One line that names the field. FastAPI's own answer repeats the whole input."""
-    error = invalid.errors()[0]
+async def _refused(_: object, refusal: Any) -> Response:
+    """Bad input gets one line that names the field. FastAPI's own answer repeats the whole input."""
+    if isinstance(refusal, Refusal):
+        return _respond(refusal.result)
+    error = refusal.errors()[0]
     place = ".".join(str(part)[:80] for part in error["loc"]) or "body"
     return _json({"detail": f"{place}: {error['msg'].removeprefix('Value error, ')}"}, 422)
 
 
-async def _read_body(request: Request) -> bytearray:
+async def _read_body(receive: Receive) -> bytearray:
     """Not FastAPI's `max_body_size`, whose refusal is neither JSON nor names the limit."""
     body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise Refusal(413, f"a body holds at most {MAX_BODY_BYTES:,} bytes")
-    except ClientDisconnect:
-        raise Refusal(400, "the body was cut short") from None
-    return body
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if len(body) > MAX_BODY_BYTES:
+            raise Refusal(413, f"a body holds at most {MAX_BODY_BYTES:,} bytes")
+        if not message.get("more_body"):
+            return body
+    raise Refusal(400, "the body was cut short")
 
 
-class _BodyRoute(APIRoute):
-    """For endpoints that take only a `body`. FastAPI's general handler costs a good part of a model step."""
+class _Front:
+    """Guards and counts every request. It calls the POST routes itself: FastAPI's layers are slow."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        model = get_type_hints(self.endpoint)["body"]
+    def __init__(self, api: FastAPI, guard: Guard, metrics: Metrics) -> None:
+        self.api, self.guard, self.metrics = api, guard, metrics
+        self.posts = {
+            route.path: (get_type_hints(route.endpoint)["body"], route.endpoint)
+            for route in api.routes
+            if isinstance(route, APIRoute) and route.methods == {"POST"}
+        }
 
-        async def handle(request: Request) -> Response:
-            try:
-                body = model.model_validate_json(await _read_body(request))
-            except ValidationError as invalid:
-                return await _invalid(request, invalid)
-            return await self.endpoint(body)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self.metrics.requests[message["status"]] += 1
+            await send(message)
 
-        return handle
+        responder = await self._route(scope, receive) if scope["type"] == "http" else self.api
+        await responder(scope, receive, counting_send)
+
+    async def _route(self, scope: Scope, receive: Receive) -> ASGIApp:
+        try:
+            self.guard.check(scope)
+            if scope["method"] != "POST" or scope["path"] not in self.posts:
+                return self.api
+            model, endpoint = self.posts[scope["path"]]
+            return await endpoint(model.model_validate_json(await _read_body(receive)))
+        except (Refusal, ValidationError) as refusal:
+            return await _refused(scope, refusal)
+        except asyncio.CancelledError:  # by a stop that has waited long enough
+            return _json({"detail": "the server is stopping"}, 503)
 
 
-def create_app(dispatcher: Dispatcher, token: str | None = None) -> FastAPI:
+def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
     app = FastAPI(
         title="tfmcache",
         version=version("tfmcache"),
         lifespan=lambda _: dispatcher.running(),
-        exception_handlers={Refusal: _refused, RequestValidationError: _invalid},
+        exception_handlers={Refusal: _refused, RequestValidationError: _refused},
         # Guard checks the token; this only gives the OpenAPI page its Authorize button.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if token else [],
         redoc_url=None,
     )
-    app.add_middleware(Guard, token=token)
-    metrics = Metrics()
+    guard, metrics = Guard(token), Metrics(dispatcher.queues)
 
     async def submit(operations: Sequence[Operation]) -> list[Result]:
         start = time.perf_counter()
@@ -92,8 +107,6 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> FastAPI:
 
     async def answer(operation: Operation) -> Response:
         return _respond((await submit([operation]))[0])
-
-    app.router.route_class = _BodyRoute
 
     @app.post("/predict", response_model=messages.Prediction)
     async def predict(body: messages.Predict) -> Response:
@@ -107,16 +120,14 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> FastAPI:
 
     @app.post("/learn", response_model=messages.Receipt)
     async def learn(body: messages.Learn) -> Response:
-        """Learn a row that comes with its label. A new name starts a stream."""
+        """Learn a row that comes with its label. A new name starts a stream; a key makes a repeat safe."""
         return await answer(body)
 
     @app.post("/batch")
-    async def batch(body: messages.Batch) -> Response:
+    async def batch(body: messages.Operations) -> Response:
         """Operations on any streams, in order. In a well-formed batch each succeeds or fails alone."""
         results = await submit(body.operations)
         return _json({"failed": sum(result["status"] != 200 for result in results), "results": results})
-
-    app.router.route_class = APIRoute
 
     @app.get("/streams", response_model=messages.StreamPage)
     async def list_streams(after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 1000) -> Response:
@@ -136,13 +147,18 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> FastAPI:
         return await answer(messages.Delete(name))
 
     @app.get("/health")
-    async def health() -> Response:
-        """200 when every shard answers."""
-        await dispatcher.ask_all("usage")
-        return _json({"status": "ok"})
+    async def health(request: Request) -> Response:
+        """200 when every shard answers, can write, and has no damaged stream."""
+        queues = dispatcher.queues
+        problems = [f"shard {i}: {problem}" for i, queue in enumerate(queues) if (problem := queue.problem())]
+        if not problems:
+            return _json({"status": "ok"})
+        names = [name for queue in queues for name in queue.report.damaged]
+        private = {"damaged": names} if guard.admits(request.scope) else {}
+        return _json({"status": "unhealthy", "detail": "; ".join(problems), **private}, 503)
 
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
-        return Response(metrics.render(await dispatcher.ask_all("usage")), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+    return _Front(app, guard, metrics)

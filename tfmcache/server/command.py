@@ -1,6 +1,5 @@
 """Serve many named streams over HTTP."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -11,14 +10,22 @@ from tfmcache.server.settings import Settings
 
 
 def _parser() -> Parser:
-    epilog = "If TFMCACHE_TOKEN is set, requests must bear it. Any address but loopback needs it."
+    epilog = "Requests bear a token: TFMCACHE_TOKEN if it is set, or else the one in FOLDER/token."
     parser = Parser(prog="tfmcache serve", description=__doc__, epilog=epilog)
     add = parser.add_argument
     add("--data", metavar="FOLDER", type=Path, default=Settings.data, help="the store (default: %(default)s)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    add("--checkpoint", metavar="NAME_OR_PATH", help="the model (default: the shipped one)")
-    add("--budget", metavar="B", type=int, help="rows in each cache (default: the model's window)")
+    add("--checkpoint", metavar="NAME_OR_PATH", help="the model (default: the folder's, or the shipped one)")
+    add("--budget", metavar="B", type=int, help="rows in each cache (default: the folder's, or the model's)")
+    add(
+        "--upgrade",
+        action="store_true",
+        help="move the folder to --checkpoint and --budget, or their defaults",
+    )
+    add("--salvage", action="store_true", help="rebuild damaged shard files from what can be read of them")
+    add("--no-token", action="store_true", help="let in every user of this machine; only on loopback")
+    add("--snapshot-every", metavar="N", type=int, help="learned rows (default: more as a cache grows)")
     add("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
     add("--ray", metavar="ADDRESS", help="run the shards as actors on this Ray cluster")
     for name, meaning in {
@@ -27,7 +34,6 @@ def _parser() -> Parser:
         "max_waiting": "how many of a stream's newest rows can take a label",
         "memory_mb": "caches that a shard keeps in memory",
         "idle_seconds": "until an unused stream leaves memory",
-        "snapshot_every": "rows learned between a stream's snapshots",
     }.items():
         flag, default = "--" + name.replace("_", "-"), getattr(Settings, name)
         add(flag, metavar="N", type=int, default=default, help=f"{meaning} (default: {default:,})")
@@ -40,7 +46,7 @@ def main(arguments: Sequence[str]) -> None:
     try:
         from tfmcache.server.run import serve
 
-        serve(settings, args.host, args.port, os.environ.get("TFMCACHE_TOKEN"), args.ray)
+        serve(settings, args.host, args.port, args.no_token, args.ray)
     except ModuleNotFoundError as error:
         extra = "serve" if args.ray is None else "ray"
         raise InputError(f"{error}: install tfmcache[{extra}]") from None

@@ -67,9 +67,15 @@ class Learn(_Strict):
     stream: Name
     features: Features
     label: Class
+    key: str | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_NAME_LENGTH,
+        description="Any text; a repeat with it is learned once.",
+    )
 
 
-class Batch(_Strict):
+class Operations(_Strict):
     operations: list[Annotated[Predict | Label | Learn, Field(discriminator="op")]] = Field(
         max_length=MAX_BATCH, fail_fast=True
     )
@@ -102,6 +108,19 @@ class Prediction(BaseModel):
 class Receipt(BaseModel):
     applied: bool = Field(description="False if the row already had this label.")
     learned: int = Field(description="Rows that the stream has learned.")
+    left_out: int = Field(0, description="Features for which the stream no longer had room; absent if none.")
+
+
+class Recent(BaseModel):
+    scored: int = Field(description="Predictions whose labels came last; the four scores are theirs.")
+    accuracy: float | None
+    log_loss: float | None
+    no_change: float | None = Field(description="The accuracy of repeating the newest label.")
+    majority: float | None = Field(description="The accuracy of giving the commonest label.")
+    rows: int = Field(description="Rows that came last; the three counts are theirs.")
+    features: int
+    unknown: int = Field(description="Features that the stream had not learned.")
+    missing: int = Field(description="Learned features that had no value.")
 
 
 class StreamInfo(BaseModel):
@@ -114,10 +133,16 @@ class StreamInfo(BaseModel):
     columns: int
     classes: list[str | float | bool]
     in_memory: bool
+    recent: Recent
+
+
+class DamagedStream(BaseModel):
+    name: str
+    damage: str
 
 
 class StreamPage(BaseModel):
-    streams: list[StreamInfo]
+    streams: list[StreamInfo | DamagedStream]
     next: str | None = Field(description="Pass it as `after` for the next page; null on the last.")
 
 

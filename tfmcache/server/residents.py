@@ -4,83 +4,116 @@ import math
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
-from functools import lru_cache
+
+from pydantic_core import from_json
 
 from tfmcache.errors import InputError
-from tfmcache.limits import MAX_COLUMNS
-from tfmcache.server.messages import Refusal
+from tfmcache.server.entries import Damage, Event
+from tfmcache.server.profile import Profile
 from tfmcache.server.settings import Settings
-from tfmcache.server.store import Record, Store
+from tfmcache.server.store import Store
 from tfmcache.serving.pool import StreamPool
-from tfmcache.serving.setup import Setup
+
+# A snapshot falls due when the log has this many entries, and is this share of the cache's size. So what
+# snapshots write for a row is a bounded multiple of the row's own size, however large the cache grows.
+LONG_LOG, LOG_SHARE = 1024, 1 / 16
+HUGE_LOG_BYTES = 32 * 2**20  # counts as long, in however few entries
+SHORT_LOG = 32  # entries that are cheaper to replay than to replace by a snapshot
 
 
-@lru_cache(maxsize=1024)
-def cache_bytes(setup: Setup, columns: int, classes: int) -> int:
-    fields = setup.layout(setup.shape(min(columns, MAX_COLUMNS), classes)).values()
-    return sum(math.prod(f.lead) * f.rows * f.width * f.dtype.itemsize for f in fields)
+def is_long(entries: int, log_bytes: int, cache_bytes: int) -> bool:
+    return (entries >= LONG_LOG or log_bytes >= HUGE_LOG_BYTES) and log_bytes >= LOG_SHARE * cache_bytes
 
 
 @dataclass
-class _Resident:
-    used_at: float = 0.0
+class Resident:
+    profile: Profile
+    applied: int  # entries of its log that the cache has taken in; fewer than all while it is being rebuilt
     size: int = 0
-    logged: int = 0  # rows learned since the last snapshot
+    used_at: float = 0.0
+    # Since the last snapshot:
+    entries: int = 0
+    labels: int = 0
+    log_bytes: int = 0
 
 
 class Residents:
     def __init__(self, pool: StreamPool, store: Store, settings: Settings) -> None:
         self.pool, self.store, self.settings = pool, store, settings
-        self.streams: OrderedDict[int, _Resident] = OrderedDict()  # by key, least recently used first
-        self.due: dict[int, None] = {}  # for a snapshot, in order
+        self.streams: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
+        self.due: dict[str, None] = {}  # for a snapshot, in order
         self.size, self.max_size = 0, settings.memory_mb * 2**20
 
-    def use(self, record: Record, learned: int = 0) -> None:
-        """Have the stream in the pool, and account for the rows it has just learned."""
-        if record.key not in self.streams:
-            self._load(record)
-        self.streams.move_to_end(record.key)
-        resident = self.streams[record.key]
-        size = cache_bytes(self.pool.setup, record.columns, len(record.classes))
-        self.size += size - resident.size
-        resident.used_at, resident.size = time.monotonic(), size
-        resident.logged += learned
-        if resident.logged >= self.settings.snapshot_every:
-            self.due[record.key] = None
+    @property
+    def overfull(self) -> bool:
+        """One stream may be larger than the limit."""
+        return self.size > self.max_size and len(self.streams) > 1
 
-    def evict(self) -> None:
-        """Unload the idle streams, then the least recently used until the rest fit. One may be oversized."""
-        idle_before = time.monotonic() - self.settings.idle_seconds
-        while self.streams:
-            key, oldest = next(iter(self.streams.items()))
-            if oldest.used_at > idle_before and (self.size <= self.max_size or len(self.streams) == 1):
-                break
-            self.save(key)
-            self.drop(key)
+    def use(self, profile: Profile) -> Resident:
+        """Have the stream in the pool, as of its snapshot at least."""
+        name = profile.name
+        if name not in self.streams:
+            snapshot, applied = self.store.entries.read_snapshot(profile.uid)
+            try:
+                self.pool.open(name, snapshot)
+            except InputError as error:
+                raise Damage(str(error)) from None
+            self.streams[name] = Resident(profile, applied)
+            self._measure(self.streams[name])
+        self.streams.move_to_end(name)
+        self.streams[name].used_at = time.monotonic()
+        return self.streams[name]
 
-    def save_due(self, operations: int) -> None:
-        """Only a few at a time, yet faster than they fall due: streams in lockstep would stall the shard."""
-        for key in list(self.due)[: 1 + 2 * operations // self.settings.snapshot_every]:
-            self.save(key)
+    def next_logged(self, resident: Resident) -> tuple[Event, int]:
+        """The first entry that the cache lacks, and its size."""
+        content = self.store.entries.read("log", resident.profile.uid, resident.applied + 1)
+        return Event(*from_json(content)), len(content)
 
-    def save(self, key: int) -> None:
-        if self.streams[key].logged:
-            self.store.write_snapshot(key, self.pool.snapshot(key))
-            self.streams[key].logged = 0
-            self.due.pop(key, None)
+    def account(self, resident: Resident, event: Event, size: int) -> None:
+        """The cache has taken in this entry of the log."""
+        resident.applied += 1
+        resident.entries += 1
+        resident.labels += event.label is not None
+        resident.log_bytes += size
+        self._measure(resident)
+        asked = resident.labels >= (self.settings.snapshot_every or math.inf)
+        if asked or is_long(resident.entries, resident.log_bytes, resident.size):
+            self.due[resident.profile.name] = None
 
-    def drop(self, key: int) -> None:
-        if resident := self.streams.pop(key, None):
+    def save_due(self) -> bool:
+        """One snapshot, since streams in lockstep would stall the shard. False if none is due."""
+        if name := next(iter(self.due), None):
+            self.save(name)
+        return bool(name)
+
+    def evict_idle(self) -> bool:
+        """False if no stream is idle."""
+        oldest = next(iter(self.streams.values()), None)
+        if idle := oldest and oldest.used_at <= time.monotonic() - self.settings.idle_seconds:
+            self.evict_oldest()
+        return bool(idle)
+
+    def evict_oldest(self) -> None:
+        name = next(iter(self.streams))
+        if self.streams[name].entries >= SHORT_LOG:
+            self.save(name)
+        self.drop(name)
+
+    def save(self, name: str) -> None:
+        """If this fails, the log still holds everything."""
+        resident = self.streams[name]
+        self.due.pop(name, None)
+        if self.store.write_error or name in self.store.damaged:
+            return
+        if self.store.save_snapshot(resident.profile, self.pool.snapshot(name), resident.applied):
+            resident.entries = resident.labels = resident.log_bytes = 0
+
+    def drop(self, name: str) -> None:
+        if resident := self.streams.pop(name, None):
             self.size -= resident.size
-            self.due.pop(key, None)
-            self.pool.close(key)
+            self.due.pop(name, None)
+            self.pool.close(name)
 
-    def _load(self, record: Record) -> None:
-        try:
-            self.pool.open(record.key, self.store.read_snapshot(record.key))
-        except InputError as error:
-            raise Refusal(500, f"the stream {record.name!r} cannot be loaded: {error}") from None
-        resident = self.streams[record.key] = _Resident()
-        for features, label in self.store.read_log(record.key):
-            self.pool.learn([record.key], [features], [label])
-            resident.logged += 1
+    def _measure(self, resident: Resident) -> None:
+        size = self.pool.nbytes(resident.profile.name)
+        self.size, resident.size = self.size + size - resident.size, size

@@ -1,155 +1,228 @@
-"""One shard's SQLite file. A stream is its last snapshot plus the log of the rows learned since."""
+"""One shard's streams on disk. A stream is its profile, its last snapshot, and the log of what came since."""
 
+import logging
+import secrets
+import shutil
 import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from pydantic_core import from_json, to_json
+from filelock import FileLock, Timeout
 
 from tfmcache.errors import InputError
+from tfmcache.server import database
+from tfmcache.server.database import transaction
+from tfmcache.server.entries import Damage, Entries
+from tfmcache.server.ledger import Ledger
+from tfmcache.server.migration import copy_format_1
+from tfmcache.server.profile import Profile
 
-FORMAT_VERSION = 1
-SNAPSHOT_PART_BYTES = 64 * 2**20  # SQLite holds at most 1 GB in a value
+SPARE_BYTES = 2**20  # a disk with less room than this is full
+CHORE_ENTRIES = 1000  # checked or swept at a go
 
-_SCHEMA = [  # records, features and labels are JSON
-    "CREATE TABLE made_with (setting TEXT PRIMARY KEY, value TEXT)",
-    "CREATE TABLE streams (name TEXT PRIMARY KEY, record BLOB) WITHOUT ROWID",
-    # A labelled row gives up its features and keeps its label, so that a repeat is recognised.
-    "CREATE TABLE rows (stream INT, number INT, features BLOB, label BLOB,"
-    " PRIMARY KEY (stream, number)) WITHOUT ROWID",
-    "CREATE TABLE log (stream INT, number INT, features BLOB, label BLOB,"
-    " PRIMARY KEY (stream, number)) WITHOUT ROWID",
-    "CREATE TABLE snapshots (stream INT, part INT, content BLOB, PRIMARY KEY (stream, part))",
-]
+logger = logging.getLogger("uvicorn.error")
 
-
-@dataclass
-class Record:
-    """All that is known of a stream without loading its cache."""
-
-    name: str
-    key: int  # random, so that a deleted stream's row ids mean nothing to its successor
-    predicted: int = 0  # rows given an id; they are numbered from 1
-    newest_labelled: int = 0
-    learned: int = 0
-    waiting: int = 0
-    expired: int = 0
-    columns: int = 0
-    classes: list[Any] = field(default_factory=list)
-
-    @property
-    def gap(self) -> int:
-        return self.predicted - self.newest_labelled
+WRITE_ERRORS = (sqlite3.OperationalError, OSError)  # the disk's doing; other SQLite errors are damage
 
 
 class Store:
-    def __init__(self, path: Path, made_with: dict[str, str]) -> None:
-        """`made_with` holds the settings that an existing file must share."""
-        self.db = sqlite3.connect(path, timeout=1, isolation_level=None)
+    def __init__(self, path: Path, salvage: bool = False) -> None:
+        self.path = path
+        self.damaged: dict[str, str] = {}  # why, by the stream's name
+        self.write_error: str | None = None
+        self.needed_bytes = SPARE_BYTES  # to write before that error counts as over
+        with ExitStack() as opened:
+            try:
+                self._open(opened, salvage)
+            except (sqlite3.DatabaseError, InputError, Timeout) as error:
+                code = getattr(error, "sqlite_errorcode", None)
+                if isinstance(error, Timeout) or code == sqlite3.SQLITE_BUSY:
+                    raise InputError(f"cannot open {path}: another server is using it") from None
+                advice = "" if code is None else "; restore the folder from a backup, or use --salvage"
+                raise InputError(f"cannot open {path}: {error}{advice}") from None
+            self.close = opened.pop_all().close
+
+    def _open(self, opened: ExitStack, salvage: bool) -> None:
+        path = self.path
+        # The system frees the lock however this process ends.
+        opened.enter_context(FileLock(path.with_suffix(".lock"), 1, mode=0o600, thread_local=False))
+        if not salvage and not (path.exists() and path.stat().st_size):  # SQLite would start it afresh
+            raise InputError("it is missing or empty; restore the folder from a backup, or use --salvage")
+        path.with_suffix(".ledger").touch(0o600)
+        for file in path.parent.glob(f"{path.stem}.*"):
+            file.chmod(0o600)
+        self.ledger = Ledger(path.with_suffix(".ledger"))
+        opened.callback(lambda: self.ledger.file.close())
+        if salvage:
+            database.salvage(path, {uid for uid, _ in self.ledger.marks.values()})
+        self.db = database.connect(path)
+        opened.callback(lambda: self.db.close())
+        if database.format_version(self.db) == 1:
+            database.rebuild(path, partial(copy_format_1, self.db))
+            self.db = database.connect(path)
+        self.entries = Entries(self.db)
+        self.made_with: dict[str, str] = dict(self.db.execute("SELECT * FROM made_with"))
+        self._list_unnoted()
+
+    def _list_unnoted(self) -> None:
+        """Streams that the store has and the ledger lacks: a crash came between the two writes."""
+        noted, found = {uid for uid, _ in self.ledger.marks.values()}, {}
         try:
-            # The lock keeps a second server out, and the system frees it however this process ends.
-            self.db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            self.db.execute("PRAGMA journal_mode = WAL")
-            self.db.execute("PRAGMA synchronous = FULL")
-            self.db.execute(f"PRAGMA journal_size_limit = {SNAPSHOT_PART_BYTES}")
-            with self.transaction():
-                self._create_or_check(made_with)
-        except (sqlite3.DatabaseError, InputError) as error:
-            self.db.close()
-            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
-            cause = "another server is using it" if busy else error
-            raise InputError(f"cannot open {path}: {cause}") from None
+            for (uid,) in self.db.execute("SELECT stream FROM profiles"):
+                if uid not in noted:
+                    try:
+                        fields = self.entries.get("profiles", uid, 0)
+                        found[fields["name"]] = uid, fields["logged"]
+                    except Damage:
+                        found[f"unknown-{uid}"] = uid, 0
+        except sqlite3.DatabaseError:
+            if not noted:  # with a ledger, the damage is traced to its streams
+                raise
+        self._note(found)
 
-    def _create_or_check(self, made_with: dict[str, str]) -> None:
-        (version,) = self.db.execute("PRAGMA user_version").fetchone()
-        if version == 0:
-            for statement in [*_SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"]:
-                self.db.execute(statement)
-            self.db.executemany("INSERT INTO made_with VALUES (?, ?)", made_with.items())
-        elif version != FORMAT_VERSION:
-            raise InputError(f"it has store format {version}, and this tfmcache reads {FORMAT_VERSION}")
-        for setting, value in self.db.execute("SELECT * FROM made_with ORDER BY rowid").fetchall():
-            if value != made_with[setting]:
-                raise InputError(
-                    f"it was made with --{setting} {value}, not {made_with[setting]}; "
-                    "go back to that, or name another --data folder"
-                )
+    def __len__(self) -> int:
+        return len(self.ledger.marks)
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self.db.execute("BEGIN IMMEDIATE")
-        with self.db:  # commits, or rolls back on any error
-            yield
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ledger.marks)
 
-    def count(self) -> int:
-        return self.db.execute("SELECT count(*) FROM streams").fetchone()[0]
+    def __contains__(self, name: str) -> bool:
+        return name in self.ledger.marks
 
-    def find(self, name: str) -> Record | None:
-        found = self.db.execute("SELECT record FROM streams WHERE name = ?", (name,)).fetchone()
-        return found and Record(**from_json(found[0]))
+    def find(self, name: str) -> Profile:
+        if name in self.damaged:
+            raise Damage(self.damaged[name])
+        uid, acknowledged = self.ledger.marks[name]
+        profile = Profile(**self.entries.get("profiles", uid, 0))
+        if profile.logged < acknowledged:
+            raise Damage(f"its last {acknowledged - profile.logged:,} predictions and labels are lost")
+        return profile
 
-    def page(self, after: str, limit: int) -> list[Record]:
-        found = self.db.execute(
-            "SELECT record FROM streams WHERE name > ? ORDER BY name LIMIT ?", (after, limit)
-        )
-        return [Record(**from_json(text)) for (text,) in found]
+    def create(self, name: str) -> Profile:
+        profile = Profile(name, uid=secrets.randbits(63))
+        self.entries.create(profile.uid)
+        return profile
 
-    def put(self, record: Record) -> None:
-        self.db.execute("REPLACE INTO streams VALUES (?, ?)", (record.name, to_json(vars(record))))
+    def mark_damaged(self, name: str, cause: object) -> None:
+        if name not in self.damaged:
+            self.damaged[name] = str(cause)
+            logger.error("The stream %r in %s is damaged: %s", name, self.path, cause)
 
-    def delete(self, record: Record) -> None:
-        self.db.execute("DELETE FROM streams WHERE name = ?", (record.name,))
-        for table in ("rows", "log", "snapshots"):
-            self.db.execute(f"DELETE FROM {table} WHERE stream = ?", (record.key,))
+    def mark_unwritable(self, cause: Exception) -> None:
+        if not self.write_error:
+            logger.error("%s cannot be written: %s", self.path, cause)
+        self.write_error = str(cause)
 
-    def add_row(self, key: int, number: int, features: dict[str, Any]) -> None:
-        self.db.execute("INSERT INTO rows VALUES (?, ?, ?, NULL)", (key, number, to_json(features)))
+    def commit(self, profiles: Sequence[Profile]) -> list[Profile]:
+        """Put these streams' changes on disk, and return those for which that failed."""
+        try:
+            return self._commit(profiles) if profiles else []
+        finally:
+            self.entries.pending.clear()
 
-    def find_row(self, key: int, number: int) -> tuple[Any, Any] | None:
-        """(features, None) while the row waits, and (None, label) afterwards."""
-        found = self.db.execute(
-            "SELECT features, label FROM rows WHERE stream = ? AND number = ?", (key, number)
-        ).fetchone()
-        return found and (found[0] and from_json(found[0]), found[1] and from_json(found[1]))
+    def _commit(self, profiles: Sequence[Profile]) -> list[Profile]:
+        for profile in profiles:
+            self.entries.put("profiles", profile.uid, 0, vars(profile))
+        try:
+            with transaction(self.db):
+                self.entries.flush(profile.uid for profile in profiles)
+        except WRITE_ERRORS as error:
+            self.mark_unwritable(error)
+            return list(profiles)
+        except sqlite3.DatabaseError as error:
+            if len(profiles) > 1:
+                return [failed for profile in profiles for failed in self._commit([profile])]
+            self.mark_damaged(profiles[0].name, f"it cannot be written ({error})")
+            return list(profiles)
+        self._note({profile.name: (profile.uid, profile.logged) for profile in profiles})
+        return []
 
-    def expire_rows(self, key: int, through: int) -> int:
-        """Forget the rows up to a number, and return how many of them were still waiting."""
-        gone = self.db.execute(
-            "DELETE FROM rows WHERE stream = ? AND number <= ? RETURNING label", (key, through)
-        )
-        # Tested here, because SQLite 3.40 gets `RETURNING label IS NULL` wrong on such a table.
-        return sum(label is None for (label,) in gone)
+    def save_snapshot(self, profile: Profile, snapshot: bytes, logged: int) -> bool:
+        try:
+            with transaction(self.db):
+                self.entries.write_snapshot(profile.uid, snapshot, logged)
+            return True
+        except WRITE_ERRORS as error:
+            self.needed_bytes = max(SPARE_BYTES, len(snapshot))
+            self.mark_unwritable(error)
+        except sqlite3.DatabaseError as error:
+            self.mark_damaged(profile.name, f"its snapshot cannot be written ({error})")
+        return False
 
-    def log_row(self, record: Record, features: dict[str, Any], label: Any) -> None:
-        self.db.execute(
-            "INSERT INTO log VALUES (?, ?, ?, ?)",
-            (record.key, record.learned, to_json(features), to_json(label)),
-        )
+    def _note(self, marks: dict[str, tuple[int, int]]) -> None:
+        try:
+            if marks:
+                self.ledger.note(marks)
+        except OSError as error:  # the commit stands
+            self.mark_unwritable(error)
 
-    def log_label(self, record: Record, number: int, label: Any) -> None:
-        """Move a waiting row's features to the log."""
-        values = (record.key, number, to_json(label))
-        row = "WHERE stream = ?1 AND number = ?2"
-        self.db.execute(
-            f"INSERT INTO log SELECT ?1, ?4, features, ?3 FROM rows {row}", (*values, record.learned)
-        )
-        self.db.execute(f"UPDATE rows SET features = NULL, label = ?3 {row}", values)
+    def delete(self, name: str) -> None:
+        """Unreadable when this returns; `sweep` frees the room."""
+        if mark := self.ledger.marks.get(name):
+            self.ledger.forget(name)  # first, or a crash would leave it ahead of the store
+            try:
+                with transaction(self.db):
+                    self.entries.wipe(mark[0])
+                    self.db.execute("DELETE FROM profiles WHERE stream = ?", mark[:1])
+                    self.db.execute("REPLACE INTO trash VALUES (?)", mark[:1])
+            except sqlite3.DatabaseError:
+                self._note({name: mark})
+                raise
+        self.damaged.pop(name, None)
+        self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the write-ahead log has old copies of the secret
 
-    def read_log(self, key: int) -> Iterator[tuple[dict[str, Any], Any]]:
-        found = self.db.execute("SELECT features, label FROM log WHERE stream = ? ORDER BY number", (key,))
-        return ((from_json(features), from_json(label)) for features, label in found)
+    def sweep(self) -> bool:
+        """Free some of the room that deleted streams take. False if there is nothing to do."""
+        try:
+            found = not self.write_error and self.db.execute("SELECT * FROM trash LIMIT 1").fetchone()
+            if found and max(self._sweep_table(table, *found) for table in database.TABLES) < CHORE_ENTRIES:
+                self.db.execute("DELETE FROM trash WHERE stream = ?", found)
+                self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # in case a crash interrupted `delete`
+        except sqlite3.DatabaseError as error:
+            self.mark_unwritable(error)
+            return False
+        return bool(found)
 
-    def read_snapshot(self, key: int) -> bytes | None:
-        parts = self.db.execute("SELECT content FROM snapshots WHERE stream = ? ORDER BY part", (key,))
-        return b"".join(content for (content,) in parts) or None
+    def _sweep_table(self, table: str, uid: int) -> int:
+        oldest = f"SELECT number FROM {table} WHERE stream = ?1 ORDER BY number LIMIT {CHORE_ENTRIES}"
+        try:
+            query = f"DELETE FROM {table} WHERE stream = ?1 AND number IN ({oldest})"
+            return self.db.execute(query, (uid,)).rowcount
+        except WRITE_ERRORS:
+            raise
+        except sqlite3.DatabaseError:  # bad pages stay until a salvage, and nothing in them can be read
+            return 0
 
-    def write_snapshot(self, key: int, snapshot: bytes) -> None:
-        """The snapshot holds every logged row, so it replaces the log."""
-        for table in ("log", "snapshots"):
-            self.db.execute(f"DELETE FROM {table} WHERE stream = ?", (key,))
-        for start in range(0, len(snapshot), SNAPSHOT_PART_BYTES):
-            part = memoryview(snapshot)[start : start + SNAPSHOT_PART_BYTES]
-            self.db.execute("INSERT INTO snapshots VALUES (?, ?, ?)", (key, start, part))
+    def check_all(self) -> Iterator[bool]:
+        """Read every stream once, a piece at a time, so that damage shows before a request meets it."""
+        for name, (uid, _) in list(self.ledger.marks.items()):
+            try:
+                checked = None  # rows
+                while name in self and (profile := self.find(name)).uid == uid:
+                    if checked is None:
+                        for number in range(self.entries.read_snapshot(uid)[1], profile.logged):
+                            self.entries.read("log", uid, number + 1)
+                    start = max(checked or 0, profile.forgotten)
+                    checked = min(start + CHORE_ENTRIES, profile.predicted)
+                    for number in range(start, checked):
+                        self.entries.read("rows", uid, number + 1)
+                    yield True
+                    if checked == profile.predicted:
+                        break
+            except Damage as damage:
+                self.mark_damaged(name, damage)
+
+    def check_room(self) -> None:
+        """Notice a full disk before a request does, and notice when it has room again."""
+        if shutil.disk_usage(self.path.parent).free < SPARE_BYTES:
+            raise OSError("the disk is full")
+        if self.write_error:
+            with suppress(sqlite3.OperationalError):  # lets the write-ahead log start again
+                self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            with transaction(self.db):
+                self.db.execute("REPLACE INTO snapshots VALUES (-1, 0, zeroblob(?))", (self.needed_bytes,))
+            self.db.execute("DELETE FROM snapshots WHERE stream = -1")
+            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self.write_error, self.needed_bytes = None, SPARE_BYTES
