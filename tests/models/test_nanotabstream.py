@@ -49,6 +49,15 @@ def saved(model, folder):
     return path
 
 
+def row_by_row(checkpoint, x, y):
+    stream, served = CachedStream(checkpoint), np.zeros((len(y), y.max() + 1))
+    for row in range(len(y)):
+        answer = stream.predict(x[row], 0)
+        served[row, : len(answer)] = answer
+        stream.learn(x[row], y[row])
+    return served
+
+
 def state_names(model):
     layout = model.layout(4, 4, 24)
     return {*layout, *(f"{name}/{part}" for name, field in layout.items() for part in field.widths)}
@@ -58,11 +67,7 @@ def state_names(model):
 def test_every_variant_replays_as_it_is_served(variant, drawn, tmp_path):
     checkpoint, (x, y) = saved(model_with(**VARIANTS[variant]), tmp_path), drawn(60)
     x[::7, 1] = np.nan
-    stream, served = CachedStream(checkpoint), np.zeros((len(y), y.max() + 1))
-    for row in range(len(y)):
-        answer = stream.predict(x[row], 0)
-        served[row, : len(answer)] = answer
-        stream.learn(x[row], y[row])
+    served = row_by_row(checkpoint, x, y)
     assert served[30:].std(0).min() > 1e-3
     np.testing.assert_allclose(Replay(checkpoint).feed(x, y), served, atol=1e-4, equal_nan=False)
 
@@ -122,3 +127,12 @@ def test_the_solver_reaches_the_optimum_of_a_reference():
         )
         for probabilities in (logits[0].softmax(0)[:3], (found @ features)[0, :3].softmax(0)):
             np.testing.assert_allclose(probabilities.T, reference, atol=error)
+
+
+def test_rounding_does_not_choose_among_equally_useless_columns(tmp_path):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(100, 30)), random.integers(5, size=100)
+    model = model_with(2048, break_ties=True)
+    model.start_from(load_checkpoint().model)
+    checkpoint = saved(model, tmp_path)
+    np.testing.assert_allclose(Replay(checkpoint).feed(x, y), row_by_row(checkpoint, x, y), atol=1e-4)

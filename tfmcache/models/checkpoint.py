@@ -14,8 +14,8 @@ from tfmcache.models import build_model
 from tfmcache.models.base import Model
 from tfmcache.models.config import ModelConfig
 
-FORMAT_VERSION = 1
-UNTRAINED = "untrained"  # names the shipped architecture with its initial weights
+FORMAT_VERSION = 2  # format 1 has fewer keys in its config, and their defaults give its meaning
+UNTRAINED = "untrained"  # the default's architecture with its initial weights; untrained:NAME is another's
 
 Source = str | Path | None  # a shipped checkpoint's name, a path, or None for the default
 
@@ -49,31 +49,35 @@ def load_checkpoint(source: Source = None, device: torch.device | str = "cpu") -
     """Frozen weights for serving. Everyone who asks for the same file shares one copy."""
     name = "default" if source is None else str(source)
     shipped = {path.stem: path for path in shipped_folder().glob("*.safetensors")}
-    path = shipped.get("default" if name == UNTRAINED else name, Path(name).expanduser())
+    named = shipped | {f"{UNTRAINED}:{stem}": path for stem, path in shipped.items()}
+    path = named.get(f"{UNTRAINED}:default" if name == UNTRAINED else name, Path(name).expanduser())
     if not path.is_file():
         raise InputError(
             f"no checkpoint file {name}; the shipped names are: {', '.join([*shipped, UNTRAINED])}"
         )
     stat = path.stat()
     version = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
-    is_named = name in shipped or name == UNTRAINED
+    is_named = name in named or name == UNTRAINED
     return _load(path.resolve(), version, name if is_named else str(path.resolve()), torch.device(device))
 
 
 @lru_cache(maxsize=8)
 def _load(path: Path, version: tuple[int, ...], name: str, device: torch.device) -> Checkpoint:
     weights, header = tensorfile.unpack("checkpoint", FORMAT_VERSION, path.read_bytes(), str(path))
-    defaults = ModelConfig()
-    values = {
-        key: type(getattr(defaults, key))(**value) if is_dataclass(getattr(defaults, key)) else value
-        for key, value in header["config"].items()
-    }
+    defaults, is_trained = ModelConfig(), name.partition(":")[0] != UNTRAINED
+    try:
+        values = {
+            key: type(getattr(defaults, key))(**value) if is_dataclass(getattr(defaults, key)) else value
+            for key, value in header["config"].items()
+        }
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"{path} has a setting that this tfmcache lacks ({error}): upgrade it") from None
     # Outside inference mode, so that the weights can be copied for fine-tuning whoever loads them first.
     with torch.random.fork_rng([]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         model = build_model(ModelConfig(**values))
-        if name != UNTRAINED:
+        if is_trained:
             model.load_state_dict(weights)
         fingerprint = tensorfile.digest(model.state_dict(), header["config"])
         model = model.to(device).eval().requires_grad_(False)
-    return Checkpoint(model, name, fingerprint, {} if name == UNTRAINED else header["training"])
+    return Checkpoint(model, name, fingerprint, header["training"] if is_trained else {})

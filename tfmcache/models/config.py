@@ -45,6 +45,7 @@ class NanoTabStreamConfig:
     drift_trust: bool = True  # tests each age segment for a change, and trusts its rows accordingly
     pair_evidence: bool = True  # scores each column given the most telling ones
     conditional_gains: bool = True  # looks those scores up for each row; needs pair_evidence
+    break_ties: bool = False  # equally telling columns rank by their number, and not by rounding
     linear_fit: bool = True
     additive_fit: bool = True
     temporal_fit: bool = True

@@ -14,7 +14,7 @@ from tfmcache.models.nanotabstream import fits, records, summary, votes
 from tfmcache.models.nanotabstream import rows as row_stage
 from tfmcache.models.nanotabstream.layers import Axis, Named, copy_by_name, widths
 from tfmcache.models.nanotabstream.mixer import Mixer
-from tfmcache.models.state import Field, Layout, State, slot_ages, table
+from tfmcache.models.state import Field, Layout, State, table
 
 
 class NanoTabStream(Model):
@@ -29,7 +29,7 @@ class NanoTabStream(Model):
         experts = votes.experts(stages) | {
             "fits": self.fits,
             "neighbours": row_stage.NEIGHBOURS * stages.probe,
-            "last_labels": row_stage.LAST_LABELS * stages.last_labels,
+            "last_labels": list(row_stage.LAG_AGES) * stages.last_labels,
             "class_shares": stages.class_shares,
         }
         if not widths(experts) or min(stages.horizons, default=0) < 1:
@@ -53,7 +53,7 @@ class NanoTabStream(Model):
         if isinstance(source, NanoTabStream):
             copy_by_name(source, self)
         else:
-            self.load_state_dict(source.state_dict())
+            super().start_from(source)
 
     def column_slots(self, columns: int) -> int:
         step = 1 << max(columns.bit_length() - 4, 0)  # at most an eighth is padding, which changes nothing
@@ -62,23 +62,23 @@ class NanoTabStream(Model):
     def class_slots(self, classes: int) -> int:
         return max(2, 1 << (classes - 1).bit_length())
 
-    def layout(self, columns: int, classes: int, capacity: int) -> Layout:
+    def layout(self, columns: int, classes: int, rows: int) -> Layout:
         stages = self.stages
         fields = (
-            super().layout(columns, classes, capacity)
-            | row_stage.layout(stages, columns, classes, capacity)
+            super().layout(columns, classes, rows)
+            | row_stage.layout(stages, columns, classes, rows)
             | summary.layout(stages, columns, classes)
-            | votes.layout(stages, columns, classes, capacity)
+            | votes.layout(stages, columns, classes, rows)
         )
         if self.is_surprised:
-            fields["surprises"] = records.field(stages, self.fits, capacity)
+            fields["surprises"] = records.field(stages, self.fits, rows)
         if stages.records:
-            fields["records"] = records.field(stages, self.mixer.scores, capacity)
+            fields["records"] = records.field(stages, self.mixer.scores, rows)
         # What `refresh` needs of each row and does not find in the long ring.
         history = {"linear": columns * (stages.linear_fit or "bins" not in fields["long_keys"].widths)}
         history |= dict.fromkeys(["step", "deviation"], columns * (stages.temporal_fit and stages.changes))
         if parts := widths(history | {"last_label": classes * stages.last_labels}):
-            fields["history"] = Field(capacity, parts)
+            fields["history"] = Field(rows, parts)
         if stages.long_votes:
             fields["refreshed_at"] = table(1, {"row": 1}, dtype=torch.long)
         return fields
@@ -88,13 +88,8 @@ class NanoTabStream(Model):
         # The metrics are differences of large dot products, which half precision would erase.
         with torch.autocast(cells.device.type, enabled=False):
             # 1. Describe each row, and apply the regressions of the last refresh.
-            rows = row_stage.describe(stages, cells, fields, memory)  # mostly (streams, rows, columns)
-            if self.fits:
-                rows["fits"] = fits.predict(rows, fields["coefficients"], memory.state)
-            parts, entries = self._entries(rows, fields, memory)
-            rings = {
-                name: memory.read(name, entry) for name, entry in entries.items()
-            }  # (streams, keys, width)
+            rows, parts, entries = self._describe(cells, fields, memory)  # mostly (streams, rows, columns)
+            rings = {name: memory.read(name, entry) for name, entry in entries.items()}
 
             # 2. How late the labels are, and how the regressions have fared since that refresh.
             lateness = torch.cat([gap.clamp_max(1), (gap.clamp_max(LONGEST_GAP) + 1).log() / 3], -1)
@@ -108,7 +103,7 @@ class NanoTabStream(Model):
             # 3. Vote over earlier labels. Each group of answers is (streams, rows, experts, classes).
             inputs["row"], answers = self.heads(rows, parts, inputs, rings, fields, memory)
             if sharp := [vote for name, vote in answers.items() if name.endswith("concentration")]:
-                inputs["concentration"] = (torch.cat(sharp, 2)[..., 0] + 1e-4).log() / 2 + 1.5
+                inputs["concentration"] = (torch.cat(sharp, 2).flatten(2) + 1e-4).log()
             counts = fields["long_values"].split(memory.ages("long_values").sign() @ rings["long_values"])[
                 "labels"
             ]
@@ -119,15 +114,14 @@ class NanoTabStream(Model):
             # 4. Mix the answers into logits (streams, rows, classes).
             return torch.where(counts > 0, self.mixer(rows | answers, inputs, kernels, memory), UNSEEN_LOGIT)
 
+    def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
+        if not self.stages.late_records:
+            return super().encode(cells, labels, gap, memory)
+        self._write(cells, memory, None)
+
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Leaves no record of the experts; the next refresh supplies the regressions' fits."""
-        fields = self._fields(memory.state)
-        with torch.autocast(cells.device.type, enabled=False):
-            rows = row_stage.describe(self.stages, cells, fields, memory)
-            if self.fits:
-                rows["fits"] = labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1])
-            for name, entry in self._entries(rows, fields, memory)[1].items():
-                memory.write(name, entry)
+        self._write(cells, memory, labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1]))
 
     def refresh(self, state: State) -> State:
         """Summarise the long ring, and rewrite what depends on that in the keys and values."""
@@ -147,27 +141,43 @@ class NanoTabStream(Model):
             tables["refreshed_at"] = written[:, None, None].clone()
         if self.stages.recent_votes and self.stages.temporal_fit:
             fit, used = slots["temporal_fit"], history["ages"].shape[1]
-            ages = slot_ages(written, fields["recent_keys"].rows)[:, :used, None].long()
-            same_row = ((written[:, None, None] - ages) % fields["long_keys"].rows).clamp_max(used - 1)
-            tables |= rewrite("recent", {"temporal_fit": fit.take_along_dim(same_row, 1) * ages.sign()})
+            numbers = self.mask.numbers(written, fields["recent_keys"].rows)[:, :used, None]
+            same_row = self.mask.slots(numbers, fields["long_keys"].rows).clamp_max(used - 1)
+            is_filled = numbers < written[:, None, None]
+            tables |= rewrite("recent", {"temporal_fit": fit.take_along_dim(same_row, 1) * is_filled})
         return tables
 
     def _fields(self, state: State) -> Layout:
         """The layout that this state has."""
-        _, capacity, width = map(int, state["long_values"].shape)
+        _, rows, width = map(int, state["long_values"].shape)
         classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
-        return self.layout(int(state["centre"].shape[-1]), classes, capacity)
+        return self.layout(int(state["centre"].shape[-1]), classes, rows)
 
-    def _entries(self, rows: Named, fields: Layout, memory: Memory) -> tuple[Named, dict[str, Entry]]:
+    def _write(self, cells: Tensor, memory: Memory, fitted: Tensor | None) -> None:
+        with torch.autocast(cells.device.type, enabled=False):
+            self._describe(cells, self._fields(memory.state), memory, fitted)
+
+    def _describe(
+        self, cells: Tensor, fields: Layout, memory: Memory, fitted: Tensor | None = None
+    ) -> tuple[Named, Named, dict[str, Entry]]:
+        """The rows, the parts of their keys, and their entries in the votes' rings, which this writes."""
+        rows = row_stage.describe(self.stages, cells, fields, memory)
+        if self.fits:
+            rows["fits"] = (
+                fits.predict(rows, fields["coefficients"], memory.state) if fitted is None else fitted
+            )
         parts = votes.key_parts(self.stages, rows, memory)
         if "history" in fields:
             memory.write("history", lambda _: fields["history"].join(parts))
-        return parts, votes.entries(self.stages, rows, parts, fields)
+        entries = votes.entries(self.stages, rows, parts, fields)
+        for name, entry in entries.items():
+            memory.write(name, entry)
+        return rows, parts, entries
 
     def _history(self, state: State, fields: Layout) -> Named:
-        capacity, bins = fields["long_keys"].rows, self.stages.bins
-        used = min(int(state["written"].max()), capacity)
-        history = {"ages": slot_ages(state["written"], capacity)[:, :used].contiguous()}
+        rows, bins = fields["long_keys"].rows, self.stages.bins
+        used = min(int(state["written"].max()), rows)
+        history = {"ages": self.mask.ages(state["written"], rows)[:, :used].contiguous()}
         for name in ("long_keys", "long_values", "history"):
             if name in fields:
                 history |= fields[name].split(state[name][:, :used].detach())

@@ -20,6 +20,7 @@ REFERENCE_AGES = (32, 128, 512)  # each older segment is compared with the rows 
 GAIN_AGES = (64, 256)  # a column's gain is also measured on the rows up to these ages
 CHANCE_SHARE = 0.85  # of the degrees of freedom: the floor on expected counts lowers chi-squared
 GAIN_PRIOR_ROWS = 20  # shrinks the gain that few rows show
+TIE_MARGIN = 1e-5  # between the gains of equal columns: far above their rounding error
 SHARE_PRIOR_ROWS = 8  # shrinks a bin's class shares to the column's
 
 COMPARISONS = ["newer_with_older", "newer", *(f"newest_{age}" for age in REFERENCE_AGES)]
@@ -137,7 +138,10 @@ def column_evidence(
     excess, rows = _excess(torch.stack([table, *newest, by_segment.sum(1)], 2))
     gains = (excess.relu() + 2) / (rows + GAIN_PRIOR_ROWS) * (rows > 0)
     present, gain = rows[..., -1:].sign(), gains[..., :1]
-    top = gain[..., 0].sort(descending=True, stable=True).indices[:, : config.top_columns]
+    ranked = gain[..., 0]
+    if config.break_ties:
+        ranked = ranked * (1 - TIE_MARGIN * torch.arange(ranked.shape[1], device=ranked.device))
+    top = ranked.sort(descending=True, stable=True).indices[:, : config.top_columns]
 
     per_bin = table.sum(-1, keepdim=True)
     total = per_bin.sum(-2, keepdim=True) + 1e-6

@@ -7,7 +7,7 @@ from tfmcache.models.base import UNSEEN_LOGIT
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream.layers import Named, split
 from tfmcache.models.nanotabstream.regression import fit_softmax
-from tfmcache.models.nanotabstream.rows import coordinates, soft_bins
+from tfmcache.models.nanotabstream.rows import LAST, coordinates, soft_bins
 from tfmcache.models.state import Field, Layout, State, table
 
 # Each fit's inputs from the columns, with the log penalty that each starts from.
@@ -47,7 +47,7 @@ def predict(rows: Named, field: Field, state: State) -> Tensor:
     """Each fit's class probabilities, (streams, rows, fits, classes)."""
     inputs = rows | {"one": torch.ones_like(rows["level"][..., :1]), "bins": rows["bins"].flatten(2)}
     if "last_label" in field.widths:
-        inputs["last_label"] = rows["last_labels"][:, :, 0]
+        inputs["last_label"] = rows["last_labels"][:, :, LAST]
     logits = field.join(inputs) @ state["coefficients"].flatten(1, 2).transpose(1, 2)
     known = state["known"][:, :, None]
     return (logits.unflatten(-1, (*field.lead, -1)) + (1 - known) * UNSEEN_LOGIT).softmax(-1) * known

@@ -1,13 +1,16 @@
 """Layers whose inputs and outputs have names, so that weights carry over between sets of switches."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 # The features along an axis: a count, their names, or named groups of them. A switch is a count of 0 or 1.
 Axis = int | Sequence[str] | Mapping[str, "Axis"]
 Named = dict[str, Tensor]
+Scaling = Mapping[str, tuple[float, float]]  # a factor and an offset that bring a group near unit spread
 
 
 def names(axis: Axis) -> list[str]:
@@ -29,26 +32,54 @@ def split(tensor: Tensor, sizes: Mapping[str, int], dim: int = -1) -> Named:
     return dict(zip(sizes, tensor.split(list(sizes.values()), dim), strict=True))
 
 
+@cache
+def column(device: torch.device, *values: float) -> Tensor:
+    """(values, 1), made once: a captured CUDA graph cannot copy from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor([[value] for value in values], dtype=torch.float32, device=device)
+
+
 class Dense(nn.Linear):
     """Takes a tensor, or its groups of inputs by name. Other names are left out."""
 
-    def __init__(self, inputs: Axis, outputs: Axis, bias: bool = True) -> None:
+    def __init__(
+        self, inputs: Axis, outputs: Axis, bias: bool = True, scaling: Scaling | None = None
+    ) -> None:
         super().__init__(len(names(inputs)), len(names(outputs)), bias)
         self.axes = {"weight": (outputs, inputs), "bias": (outputs,)}
         self.groups = widths(inputs) if isinstance(inputs, Mapping) else {}
+        self.scaling: Tensor | None
+        pairs = scaling and [scaling.get(name, (1, 0)) for name, n in self.groups.items() for _ in range(n)]
+        self.register_buffer("scaling", torch.tensor(pairs).float().T if pairs else None, persistent=False)
+
+    def join(self, x: Tensor | Named) -> Tensor:
+        return torch.cat([x[name] for name in self.groups], -1) if isinstance(x, dict) else x
 
     def forward(self, x: Tensor | Named) -> Tensor:
-        return super().forward(torch.cat([x[name] for name in self.groups], -1) if isinstance(x, dict) else x)
+        if self.scaling is None:
+            return super().forward(self.join(x))
+        factor, offset = self.scaling  # applied to the weights, which a traced graph does only once
+        return linear(self.join(x), self.weight * factor, self.bias + (self.weight * offset).sum(-1))
 
 
-def mlp(inputs: Axis, hidden: int, outputs: Axis, gain: float = 1.0) -> nn.Sequential:
+class Network(nn.Sequential):
+    """Runs on a matrix: a traced graph would otherwise reshape around every layer."""
+
+    def forward(self, x: Tensor | Named) -> Tensor:
+        x = next(iter(self)).join(x)
+        return super().forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def mlp(
+    inputs: Axis, hidden: int, outputs: Axis, gain: float = 1.0, scaling: Scaling | None = None
+) -> Network:
     """With a small gain, the untrained network leaves its stage's built-in behaviour alone."""
     last = Dense(hidden, outputs)
     nn.init.normal_(last.weight, std=gain / hidden**0.5)
     nn.init.zeros_(last.bias)
-    first = Dense(inputs, hidden)
+    first = Dense(inputs, hidden, scaling=scaling)
     nn.init.normal_(first.weight, std=first.in_features**-0.5)
-    return nn.Sequential(first, nn.SiLU(), last)
+    return Network(first, nn.SiLU(), last)
 
 
 @torch.no_grad()

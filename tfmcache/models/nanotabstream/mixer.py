@@ -13,6 +13,14 @@ MAX_LOG_TRUST = 3  # a row may raise it twentyfold
 SHARED_SCORE = 0.9  # of the experts' mean score is taken off each; the rest tells how hard the rows are
 # Added to a probability before its logarithm, so that a confident miss does not outweigh everything else.
 SCORE_FLOOR, ANSWER_FLOOR, MIXTURE_FLOOR = 0.03, 0.01, 1e-3
+SCALING = {
+    "records": (3, 0),
+    "certainty": (2, -1),
+    "concentration": (0.5, 1.5),
+    "answers": (2, -1),
+    "logs": (0.5, 1),
+    "mixture": (0.5, 1),
+}
 
 
 class Mixer(nn.Module):
@@ -27,12 +35,13 @@ class Mixer(nn.Module):
             self.axes = {"trust": (1, horizons)}
             self.trust = nn.Parameter(torch.tensor([(START_TRUST + START_TRUST[-1:] * horizons)[:horizons]]))
         own = {"records": records.axis(config, self.scores) if config.records else 0, "certainty": experts}
-        self.embed = mlp(own | inputs, config.row_width, config.row_width)
+        self.embed = mlp(own | inputs, config.row_width, config.row_width, scaling=SCALING)
         gates: dict[str, Axis] = {"preference": experts, "power": experts if config.product else 0}
         gates |= {"trust": horizons, "shift": config.class_width * config.class_readout}
         self.gates, self.gate_widths = Dense(config.row_width, gates), widths(gates)
         if config.class_readout:
-            self.embed_class = Dense({"logs": experts, "answers": experts, "mixture": 1}, config.class_width)
+            features: Axis = {"logs": experts, "answers": experts, "mixture": 1}
+            self.embed_class = Dense(features, config.class_width, scaling=SCALING)
             self.read_class = mlp(config.class_width, config.class_width, 1, gain=0.05)
         with torch.no_grad():
             self.gates.weight.mul_(0.1)
@@ -45,14 +54,14 @@ class Mixer(nn.Module):
         certainty = answers.square().sum(2)  # (streams, rows, experts)
 
         def scores(labels: Tensor) -> Tensor:
-            hit = (labels[:, :, None] @ answers).squeeze(2)
-            both = torch.stack([(hit + SCORE_FLOOR).log(), 2 * hit - certainty], 2)
+            hit = labels[:, :, None] @ answers
+            both = torch.cat([(hit + SCORE_FLOOR).log(), 2 * hit - certainty[:, :, None]], 2)
             return (both - SHARED_SCORE * both.mean(-1, keepdim=True)).flatten(2)
 
-        inputs = inputs | {"certainty": certainty * 2 - 1}
+        inputs = inputs | {"certainty": certainty}
         if config.records and kernels is not None:
             record = records.read_record("records", scores, kernels, answers.shape[1], memory)
-            inputs["records"] = record.flatten(2) * 3
+            inputs["records"] = record.flatten(2)
         gates = split(
             self.gates(self.embed(inputs))[:, :, None], self.gate_widths
         )  # (streams, rows, 1, width)
@@ -68,6 +77,6 @@ class Mixer(nn.Module):
         if config.product:
             logits = logits + logs @ gates["power"].transpose(-1, -2) / experts**0.5
         if config.class_readout:
-            features = {"logs": logs / 2 + 1, "answers": answers * 2 - 1, "mixture": mixture / 2 + 1}
+            features = {"logs": logs, "answers": answers, "mixture": mixture}
             logits = logits + self.read_class(self.embed_class(features) + gates["shift"])
         return logits[..., 0]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Entry, Memory
-from tfmcache.models.nanotabstream.layers import Axis, names, repeated
+from tfmcache.models.nanotabstream.layers import Axis, column, names, repeated
 from tfmcache.models.state import Field
 
 PRIOR_ROWS = 8  # of zero scores, which keep a young record near zero
@@ -15,15 +15,15 @@ def axis(config: NanoTabStreamConfig, scores: Axis) -> Axis:
     return repeated(len(config.horizons), {"fullness": 1, "scores": scores})
 
 
-def field(config: NanoTabStreamConfig, scores: Axis, capacity: int) -> Field:
+def field(config: NanoTabStreamConfig, scores: Axis, rows: int) -> Field:
     parts = {"one": 1, "scores": len(names(scores))}
-    return Field(min(max(config.horizons), capacity), parts, as_predicted=config.late_records)
+    return Field(min(max(config.horizons), rows), parts, as_predicted=config.late_records)
 
 
 def age_kernels(ages: Tensor, horizons: list[int]) -> Tensor:
     """(streams, rows, keys) -> (streams, rows, horizons, keys): a parabola that ends past each horizon."""
-    squares, visible = ages * ages, ages.sign()
-    return torch.stack([visible - squares / (horizon + 1) ** 2 for horizon in horizons], 2).relu()
+    ages, ends = ages[:, :, None], column(ages.device, *((horizon + 1) ** 2 for horizon in horizons))
+    return (ages.sign() - ages * ages / ends).relu()
 
 
 def read_record(name: str, scores: Entry, kernels: Tensor, rows: int, memory: Memory) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Memory
-from tfmcache.models.nanotabstream.layers import Named, widths
+from tfmcache.models.nanotabstream.layers import Named, column, widths
 from tfmcache.models.nanotabstream.tally import tally
 from tfmcache.models.state import Field, Layout, join
 
@@ -28,7 +28,8 @@ PROBE_POWER = 3  # of the squared distance: steep enough that the nearest few ro
 DISTANCE_FLOOR = 0.05  # far above the rounding error of a squared distance from dot products
 VARIANCE_FLOOR = 0.01  # so that a column at rest does not turn its noise into steps
 
-LAST_LABELS = ["last", "before", "recent"]
+LAG_AGES = {"last": (1, 1), "before": (2, 2), "recent": (1, torch.inf)}
+LAST, BEFORE, RECENT = range(len(LAG_AGES))
 NEIGHBOURS = ["soft", "sharp"]
 TRAITS = ["isolation", "squared_isolation", "soft_agreement", "sharp_agreement"]
 
@@ -37,14 +38,14 @@ def coordinates(config: NanoTabStreamConfig) -> list[str]:
     return ["level", "step", "deviation"] if config.changes else ["level"]
 
 
-def layout(config: NanoTabStreamConfig, columns: int, classes: int, capacity: int) -> Layout:
+def layout(config: NanoTabStreamConfig, columns: int, classes: int, rows: int) -> Layout:
     fields = {}
     moments = dict.fromkeys(["linear", "squares", "present"], columns * config.changes)
     if lags := widths(moments | {"labels": classes * config.last_labels}):
-        fields["lags"] = Field(min(config.lag_rows, capacity), lags)
+        fields["lags"] = Field(min(config.lag_rows, rows), lags)
     if config.probe:
-        fields["probe_keys"] = Field(min(config.probe_rows, capacity), {"norm": 1, "level": columns})
-        fields["probe_values"] = Field(min(config.probe_rows, capacity), {"labels": classes})
+        fields["probe_keys"] = Field(min(config.probe_rows, rows), {"norm": 1, "level": columns})
+        fields["probe_values"] = Field(min(config.probe_rows, rows), {"labels": classes})
     return fields
 
 
@@ -86,18 +87,21 @@ def _look_back(linear: Tensor, present: Tensor, field: Field, memory: Memory) ->
     if has_changes := "squares" in field.widths:
         own["squares"] = linear * linear
     past = memory.read("lags", lambda labels: field.join(own | {"labels": labels}))
-    ages = memory.ages("lags")
-    kernels = torch.stack([ages == 1, ages == 2, ages > 0], 2).float()  # (streams, rows, LAST_LABELS, keys)
-    sums = field.split((kernels.flatten(1, 2) @ past).unflatten(1, (-1, len(LAST_LABELS))))
+    ages = memory.ages("lags")[:, :, None]
+    newest, oldest = (column(ages.device, *span) for span in zip(*LAG_AGES.values(), strict=True))
+    kernels = ((ages >= newest) & (ages <= oldest)).float()  # (streams, rows, lags, keys)
+    sums = field.split((kernels.flatten(1, 2) @ past).unflatten(1, (-1, len(LAG_AGES))))
 
     found = {}
     if has_changes:
-        last, recent = ({name: part[:, :, lag] for name, part in sums.items()} for lag in (0, 2))
-        count = recent["present"].clamp_min(1)
-        mean = recent["linear"] / count
-        unit = present / ((recent["squares"] / count - mean * mean).relu() + VARIANCE_FLOOR).sqrt()
-        found["step"] = 2 * ((linear - last["linear"]) * last["present"] * unit / 2).tanh()
-        found["deviation"] = 2 * ((linear - mean) * unit / 2).tanh()
+        # Against each lag at once, in units of the recent spread. There is no step from a missing value.
+        count = sums["present"].clamp_min(1)
+        mean = sums["linear"] / count
+        variance = (sums["squares"] / count - mean * mean)[:, :, RECENT]
+        unit = present / (variance.relu() + VARIANCE_FLOOR).sqrt() / 2
+        changes = 2 * ((linear[:, :, None] - mean) * unit[:, :, None]).tanh()
+        found["step"] = changes[:, :, LAST] * sums["present"][:, :, LAST]
+        found["deviation"] = changes[:, :, RECENT]
     if "labels" in sums:
         shares = sums["labels"] / sums["labels"].sum(-1, keepdim=True).clamp_min(1)
         found["last_labels"] = shares.expand(-1, linear.shape[1], -1, -1)  # queries may share one past
@@ -113,7 +117,7 @@ def _probe(level: Tensor, field: Field, memory: Memory) -> Named:
     # Rounding error grows with the norm, so the floor does too. (streams, rows, keys)
     log_distance = (queries @ keys.transpose(-1, -2) + (norm * 1.01 + DISTANCE_FLOOR)).log()
     weights = torch.add(memory.bias("probe_keys"), log_distance, alpha=-PROBE_POWER).softmax(-1)
-    soft, sharp = tally(weights, values, True).unbind(2)
+    soft, sharp = tally(weights, values, sharp=True)
     return {
         "neighbours": torch.stack([soft, sharp / (sharp.sum(-1, keepdim=True) + 1e-9)], 2),
         "isolation": (weights * log_distance).sum(-1, keepdim=True) - 1,

@@ -18,6 +18,7 @@ from tfmcache.models.state import Field, Layout
 CLOCK_ROWS = 1024  # the unit of age in the long ring's keys
 LOG_WEIGHT_RANGE = (-12, 6)  # of a metric's terms: above it, rounding would decide the vote
 LEAST_POWER = 0.01  # the mask's bias is multiplied by a power, and must still hide its rows
+SCALING = {"conditional": (0.5, 2), "certainty": (2, -1)}
 
 KEY_FITS = {
     "long": ["linear_fit", "additive_fit"],
@@ -73,7 +74,7 @@ def experts(config: NanoTabStreamConfig) -> dict[str, Axis]:
     }
 
 
-def layout(config: NanoTabStreamConfig, columns: int, classes: int, capacity: int) -> Layout:
+def layout(config: NanoTabStreamConfig, columns: int, classes: int, rows: int) -> Layout:
     """The summary reads the long ring too, so that one stays even if no head votes over it."""
     long = {"traits": len(TRAITS) * config.probe, "level": columns, "level_squares": columns}
     if config.long_votes:
@@ -81,14 +82,14 @@ def layout(config: NanoTabStreamConfig, columns: int, classes: int, capacity: in
         refreshed |= dict.fromkeys(_key_fits(config, "long"), classes)
         long = refreshed | long | {"bins": columns * config.bins * config.key_bins}
     values = {"labels": classes, "fit": classes * (config.long_votes and _corrects(config, "long"))}
-    fields = {"long_keys": Field(capacity, widths(long)), "long_values": Field(capacity, widths(values))}
+    fields = {"long_keys": Field(rows, widths(long)), "long_values": Field(rows, widths(values))}
     if config.recent_votes:
         keys = dict.fromkeys(_key_fits(config, "recent"), classes)
         keys |= dict.fromkeys(["last_label", "label_before"] * config.last_labels, classes)
         keys |= {name + power: columns for power in ("", "_squares") for name in coordinates(config)}
         values = {"labels": classes, "fit": classes * _corrects(config, "recent")}
-        rows = min(config.recent_rows, capacity)
-        fields |= {"recent_keys": Field(rows, keys), "recent_values": Field(rows, widths(values))}
+        recent = min(config.recent_rows, rows)
+        fields |= {"recent_keys": Field(recent, keys), "recent_values": Field(recent, widths(values))}
     return fields
 
 
@@ -171,11 +172,12 @@ class Metric(nn.Module):
         """Each is (streams, rows, heads, width), where a term per column is as wide as the row."""
         present = present[:, :, None]
         shares = (self.per_column(cells).transpose(-1, -2) + (present - 1) * 1e4).softmax(-1) * present
-        logs = {"logs": sum(self.positive.values())}
-        terms = split(self.per_row(row).unflatten(-1, (self.heads, -1)), logs | self.signed)
+        terms = {"logs": self.per_row(row).unflatten(-1, (self.heads, -1))}
+        if self.signed:
+            terms = split(terms["logs"], {"logs": sum(self.positive.values())} | self.signed)
         terms |= split(terms["logs"].clamp(*LOG_WEIGHT_RANGE).exp(), self.positive)
         columns = shares.unflatten(2, (self.heads, -1)) * terms["columns"][..., None]
-        return terms | dict(zip(self.column_terms, columns.unbind(3), strict=True))
+        return terms | split(columns.flatten(3), dict.fromkeys(self.column_terms, int(present.shape[-1])))
 
 
 class VoteHeads(nn.Module):
@@ -183,12 +185,15 @@ class VoteHeads(nn.Module):
         """`situation` names the inputs that describe a row as a whole."""
         super().__init__()
         self.config, width = config, config.cell_width
-        conditional = 2 * (config.pair_evidence and config.conditional_gains)
-        self.embed_cell = Dense({"conditional": conditional, "own": [*coordinates(config), "present"]}, width)
+        cell: Axis = {
+            "conditional": 2 * (config.pair_evidence and config.conditional_gains),
+            "own": [*coordinates(config), "present"],
+        }
+        self.embed_cell = Dense(cell, width, scaling=SCALING)
         certainty: Axis = {"fits": list(fits.terms(config)), "neighbours": NEIGHBOURS * config.probe}
         inputs: dict[str, Axis] = {"cell_mean": width, "cell_peak": width, "context": config.context_width}
         inputs |= {"certainty": certainty, "isolation": config.probe}
-        self.embed_row = mlp(inputs | situation, config.row_width, config.row_width)
+        self.embed_row = mlp(inputs | situation, config.row_width, config.row_width, scaling=SCALING)
         self.refines = config.cell_refinement and (config.long_votes or config.recent_votes)
         if self.refines:
             self.row_to_cell = Dense(config.row_width, width)
@@ -219,21 +224,21 @@ class VoteHeads(nn.Module):
         config, state, present = self.config, memory.state, rows["present"][..., None]
 
         # A token for each cell, (streams, rows, columns, cell_width): its bins' tokens and its own sizes.
-        looked_up = fields["bin_table"].split(
-            (rows["bins"].transpose(1, 2) @ state["bin_table"]).transpose(1, 2)
-        )
-        own = [torch.stack([*(rows[name].abs() for name in coordinates(config)), rows["present"]], 2)]
+        by_column = rows["bins"].transpose(1, 2) @ state["bin_table"]
+        looked_up = fields["bin_table"].split(by_column.transpose(1, 2))
+        own = [torch.cat([rows[name] for name in (*coordinates(config), "present")], -1).abs()]
         if "conditions" in fields:
             conditional = (state["conditions"] @ rows["bins"]).flatten(2) @ state["conditional_gain"]
-            own.insert(0, (conditional.unflatten(-1, (2, -1)) + 1e-3).log() / 2 + 2)
-        cells = looked_up["cell"] + self.embed_cell(torch.cat(own, 2).transpose(-1, -2))
+            own.insert(0, (conditional + 1e-3).log())
+        features = torch.cat(own, -1).unflatten(-1, (self.embed_cell.in_features, -1))
+        cells = looked_up["cell"] + self.embed_cell(features.transpose(-1, -2))
 
         # A token for the row, which the cells then see.
         active = cells.relu() * present
         inputs = {"cell_mean": active.sum(2) / present.sum(2).clamp_min(1), "cell_peak": active.amax(2)}
         inputs["context"] = state["context"].expand(-1, cells.shape[1], -1)
         if answers := [rows[name] for name in ("fits", "neighbours") if name in rows]:
-            inputs["certainty"] = torch.cat(answers, 2).square().sum(-1) * 2 - 1
+            inputs["certainty"] = torch.cat(answers, 2).square().sum(-1)
         row = self.embed_row(rows | situation | inputs)
         if self.refines:
             cells = self.refine_cell(cells + self.row_to_cell(row)[:, :, None])
@@ -248,9 +253,8 @@ class VoteHeads(nn.Module):
                 queries["beliefs"] = terms["beliefs"] + 1 / BELIEFS
             if config.key_bins:
                 same = terms["same_bin"][..., None] * rows["bins"][:, :, None]
-                queries["bins"] = (
-                    same - terms["like_bin"][..., None] * looked_up["contrast"][:, :, None]
-                ).flatten(3)
+                unlike = terms["like_bin"][..., None] * looked_up["contrast"][:, :, None]
+                queries["bins"] = (same - unlike).flatten(3)
             sums = self._read_long(queries, cells, rows, rings, fields["long_keys"], memory)
             votes |= self._votes("long", sums, rows, fields)
         if config.recent_votes:
@@ -273,17 +277,17 @@ class VoteHeads(nn.Module):
         # One more query measures a squared distance, of which every head takes its own power: a kernel
         # with heavy tails and no bandwidth. Its floor grows with the norm, as its rounding error does.
         level = rows["level"][:, :, None]
-        weight = (2 * self.distance(cells).sigmoid() * rows["present"][..., None]).transpose(2, 3)
+        weight = 2 * self.distance(cells).transpose(2, 3).sigmoid() * rows["present"][:, :, None]
         offset = (weight * (1.005 * level * level + 1)).sum(-1, keepdim=True) + DISTANCE_FLOOR
         zeros = {name: level.new_zeros(*level.shape[:3], width) for name, width in field.widths.items()}
         measure = field.join(zeros | {"level": -2 * weight * level, "level_squares": weight})
-        return attend(
-            torch.cat([query, measure], 2), *ring, _add_power, offset, queries["power"] + LEAST_POWER, bias
-        )
+        power = queries["power"] + LEAST_POWER
+        return attend(torch.cat([query, measure], 2), *ring, _add_power, offset, power, bias)
 
     def _votes(self, ring: str, sums: Tensor, rows: Named, fields: Layout) -> Named:
-        """sums is (streams, rows, heads, 1 or 2, width): the values by weights, and by squared weights."""
-        soft, *sharp = (fields[f"{ring}_values"].split(part) for part in sums.unbind(3))
+        """sums is (streams, rows, votes, width): the values by each head's weights, then by their squares."""
+        heads = int(sums.shape[2]) // (1 + self.config.sharp_votes)
+        soft, *sharp = (fields[f"{ring}_values"].split(part) for part in sums.split(heads, 2))
         votes = {"soft": soft["labels"]}
         if sharp:
             votes["concentration"] = sharp[0]["labels"].sum(-1, keepdim=True) + 1e-9
