@@ -197,3 +197,18 @@ def test_it_imports_without_the_optional_libraries():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['wandb', 'river', 'onnxruntime', 'lightning']))"
     code = f"{blocked}; import tfmcache.evaluation.bench.command"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("skim", [False, True])
+def test_reencoding_checks_its_rows_and_ignores_the_hosts_default_dtype(checkpoint, skim):
+    stream, classifier = built_in_stream(30), InContextClassifier(checkpoint, "cpu", skim)
+    expected = classifier.fit(stream.x, stream.y).predict_proba(stream.x)
+    with pytest.raises(InputError, match="8 columns"):
+        classifier.predict(stream.x[:, :7])
+    with pytest.raises(InputError, match="one label for each"):
+        classifier.fit(stream.x, stream.y[:, None])
+    torch.set_default_dtype(torch.float64)
+    try:
+        np.testing.assert_array_equal(classifier.fit(stream.x, stream.y).predict_proba(stream.x), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

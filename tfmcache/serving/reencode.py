@@ -8,10 +8,17 @@ from torch.nn.functional import one_hot
 
 from tfmcache.errors import InputError
 from tfmcache.models import passes, scaling
-from tfmcache.models.checkpoint import Source, load_checkpoint
+from tfmcache.models.checkpoint import Source
 from tfmcache.models.state import append_rows, empty_state
 from tfmcache.serving.host import own_settings
-from tfmcache.serving.setup import check_numbers, fit_shape, pad_columns, pick_device, softmax
+from tfmcache.serving.setup import (
+    check_numbers,
+    fit_shape,
+    open_checkpoint,
+    pad_columns,
+    pick_device,
+    softmax,
+)
 
 # Rows a pass. Short passes skip what the mask hides, but a GPU spends its time on launching them.
 SKIM_ROWS = {"cpu": 128, "cuda": 2048}
@@ -26,7 +33,7 @@ class InContextClassifier:
 
     def __init__(self, checkpoint: Source = None, device: str | None = None, skim: bool = False) -> None:
         self.device, self.skim = pick_device(device), skim
-        self.model = load_checkpoint(checkpoint, self.device).model
+        self.model = open_checkpoint(checkpoint, self.device).model
 
     def fit(self, x: np.ndarray, y: np.ndarray) -> Self:
         x = check_numbers(x, 2)
@@ -37,9 +44,9 @@ class InContextClassifier:
         self.classes_, codes = np.unique(y, return_inverse=True)
         self.columns, self.shape = x.shape[1], fit_shape(self.model, x.shape[1], len(self.classes_))
         layout = self.model.layout(*self.shape, self.model.mask.rows_held(len(y)))
-        self.state = empty_state(layout, 1, self.device)
-        labels = one_hot(torch.from_numpy(codes)[None], self.shape.classes).float().to(self.device)
         with own_settings(self.device):
+            self.state = empty_state(layout, 1, self.device)
+            labels = one_hot(torch.from_numpy(codes)[None], self.shape.classes).float().to(self.device)
             if self.skim and self.model.cacheable:  # any other model takes its context in one pass anyway
                 self._skim(self._rows(x), labels)
             else:

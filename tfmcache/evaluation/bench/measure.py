@@ -143,6 +143,8 @@ class Bench:
         """Brings the replay up to just before row `start`, and serves each cached path from there."""
         filling = self._part(replay.rows, max(start - 2, 1))
         replay.feed(filling.x, filling.y)
+        if start < REFRESH_PERIOD:  # too young a stream to have been traced, which must not be timed
+            self._serve(Cached(replay, fast=True), replay.rows, REFRESH_PERIOD)
         paths = {}
         for name, fast in CACHED_PATHS.items():
             # The fast path is cheap enough to time over whole periods, which gives its mean their refreshes.
