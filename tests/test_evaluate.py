@@ -51,6 +51,40 @@ def test_predictions_and_plot(loaded, capsys):
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv", "out.png"]
 
 
+def test_both_reports_name_the_target_and_the_positive_class(loaded, capsys):
+    assert main(["evaluate", "in.csv"]) == main(["evaluate", "in.csv", "--json"]) == 0
+    text, brace, rest = capsys.readouterr().out.partition("{")
+    scores = json.loads(brace + rest)
+    assert "target 'y'" in text and "positive: 'low'" in text
+    assert (scores["target"], scores["positive_class"], scores["roc_auc"]) == ("y", "low", 1)
+    assert scores["per_class"]["low"] == {"scored": 99, "recall": 1, "roc_auc": 1, "average_precision": 1}
+
+
+@pytest.mark.parametrize(("label", "rows"), [("same", 200), ("same", 17000), ("", 200)])
+def test_a_target_without_two_classes_is_refused(loaded, capsys, label, rows):
+    Path("in.csv").write_text("x,remark\n" + f"1,{label}\n" * rows)
+    assert main(["evaluate", "in.csv", "--predictions", "out.csv"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "the target 'remark' has" in err and not Path("out.csv").exists()
+
+
+@pytest.mark.parametrize("option", ["--predictions", "--probabilities"])
+def test_standard_output_holds_the_table_alone(loaded, capsys, option):
+    assert main(["evaluate", "in.csv", option, "out.csv"]) == 0
+    capsys.readouterr()
+    assert main(["evaluate", "in.csv", option, "-"]) == 0
+    out, err = capsys.readouterr()
+    assert out == Path("out.csv").read_text() and "accuracy" in err and not Path("-").exists()
+
+
+def test_probabilities_have_a_column_for_a_class_that_comes_last(loaded):
+    Path("in.csv").write_text(TABLE + "1,low\n" * 9000 + "0,late\n")
+    assert main(["evaluate", "in.csv", "--probabilities", "out.csv"]) == 0
+    lines = Path("out.csv").read_text().splitlines()
+    assert lines[:2] == ["row,label,p_low,p_=high,p_late", "1,low,0.75,0.25,0.0"]
+    assert lines[-1] == "9301,late,0.75,0.25,0.0"
+
+
 def test_only_labels_that_a_spreadsheet_would_change_are_marked():
     for label in ["=1+1", "@x", "+1", "-a", "007", "1-2", "1e5", "1.50", "12345678901234567890"]:
         assert spreadsheet_text(label) == f"'{label}"
@@ -78,6 +112,7 @@ def test_a_short_file_says_that_nothing_was_scored(loaded, capsys):
         ("in.csv --predictions link.csv", "is an input"),
         ("in.csv --predictions absent/out.csv", "folder that exists"),
         ("in.csv --predictions out.png --plot out.png", "a file each"),
+        ("in.csv --predictions - --probabilities -", "a file each"),
         ("in.csv --plot out.docx", ".png"),
     ],
 )
@@ -97,8 +132,8 @@ def test_redirected_input_is_not_overwritten(loaded, monkeypatch, capsys):
 
 
 def test_a_late_fault_leaves_earlier_predictions_whole(loaded, capsys):
-    Path("in.csv").write_text(TABLE + "1,low\n" * 9000 + "1\n")
+    Path("in.csv").write_text(TABLE + "1,low\n" * 17000 + "1\n")
     Path("out.csv").write_text("earlier")
     assert main(["evaluate", "in.csv", "--predictions", "out.csv"]) == 1
-    assert loaded and "line 9302" in capsys.readouterr().err
+    assert loaded and "line 17302" in capsys.readouterr().err
     assert Path("out.csv").read_text() == "earlier" and len(list(Path().iterdir())) == 2

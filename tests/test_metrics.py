@@ -95,3 +95,31 @@ def test_baselines_equal_the_published_ones(name, published):
     y = load_arrays(STREAMS / f"{name}.csv.gz").y
     scores = scored(y, np.zeros((len(y), 0))).summary()
     assert [round(scores["no_change"], 3), round(scores["majority"], 3)] == published
+
+
+@pytest.mark.parametrize("sharpness", [0.001, 1, 40])
+def test_ranking_scores_match_scikit_learn_at_rare_positives(sharpness):
+    random = np.random.default_rng(0)
+    y = (random.random(40_000) < 0.009).astype(int)
+    p = 1 / (1 + np.exp(-sharpness * (random.normal(size=len(y)) + 2 * y - 3)))
+    scorecards = [scored(y, np.c_[1 - p, p], chunks, warmup=0) for chunks in (1, 7)]
+    assert scorecards[0].by_class() == scorecards[1].by_class() and scorecards[0].positive_class() == 1
+    scores = scorecards[0].summary()
+    assert scores["roc_auc"] == pytest.approx(metrics.roc_auc_score(y, p), abs=1e-4)
+    assert scores["average_precision"] == pytest.approx(metrics.average_precision_score(y, p), abs=1e-3)
+
+
+def test_many_classes_are_averaged_also_if_one_comes_late():
+    random = np.random.default_rng(0)
+    y = np.r_[random.integers(2, size=200), random.integers(3, size=200)]
+    p = random.dirichlet([1, 1, 1], 400).round(1)
+    p[:200, 2] = 0
+    scorecard = Scorecard(warmup=0)
+    scorecard.update(y[:200], p[:200, :2])
+    scorecard.update(y[200:], p[200:])
+    scores, truth = scorecard.summary(), np.eye(3)[y]
+    assert scorecard.positive_class() is None
+    assert scores["roc_auc"] == pytest.approx(metrics.roc_auc_score(truth, p))
+    assert scores["average_precision"] == pytest.approx(metrics.average_precision_score(truth, p))
+    recalls = metrics.recall_score(y, p.argmax(axis=1), average=None)
+    assert [each["recall"] for each in scorecard.by_class()] == pytest.approx(recalls)

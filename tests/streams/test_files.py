@@ -3,6 +3,7 @@ import csv
 import datetime as dt
 import gzip
 import io
+import json
 import lzma
 import tracemalloc
 import zipfile
@@ -15,7 +16,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tfmcache.errors import InputError
-from tfmcache.streams.files import StreamFile, load_arrays
+from tfmcache.streams.files import StreamFile, load_arrays, load_table
 from tfmcache.streams.table import ReadOptions
 from tfmcache.streams.values import RowEncoder
 
@@ -60,6 +61,8 @@ ARFF_HEADER = """% A comment
 @data
 
 """
+JSON_LINES = "".join(json.dumps(dict(zip(NAMES, row, strict=True)), default=str) + "\n" for row in ROWS)
+LIBSVM = "# made by hand\n+1 qid:4 1:0.5 3:2 # first\n\n-1\t2:1e-3  3:1 \r\n1.0\n"
 FORMS = {
     "windows": "\ufeff" + as_text(lineterminator="\r\n"),
     "old mac": as_text(lineterminator="\r"),
@@ -67,6 +70,16 @@ FORMS = {
     "pipes": as_text(delimiter="|"),
     "spaces": as_text(delimiter=" "),
     "quoted": as_text(quoting=csv.QUOTE_ALL),
+    "single quotes": as_text(quoting=csv.QUOTE_ALL, quotechar="'"),
+    "single quotes where needed": as_text(names=None, quotechar="'"),
+    "semicolons end lines": as_text(lineterminator=";\n"),
+    "commas end lines": as_text(delimiter="\t", lineterminator=",\r\n"),
+    "aligned": as_text(delimiter=" ").replace(" ", "   "),
+    "a tab too many": as_text(delimiter="\t").replace("\tOslo", "\t\tOslo", 1),
+    "json lines": JSON_LINES,
+    "json lines, gzip": gzip.compress(JSON_LINES.replace("\n", "\r\n\n").encode()),
+    "arff with tabs": ARFF_HEADER.replace("none,down,up,", "none down up")
+    + as_text(names=None, day="{:%d/%m/%Y}".format, delimiter="\t", quoting=csv.QUOTE_NONNUMERIC),
     "padded": as_text(delimiter=";").replace(";", " ; "),
     "decimal commas": as_text(delimiter=";", price=lambda p: str(p).replace(".", ",")),
     "decimal commas, no header": as_text(names=None, delimiter=";", price=european),
@@ -150,6 +163,22 @@ def test_guesses_are_reported(read, form, note):
         ("a,y\n" + "".join(f"1,{i / 7}\n" for i in range(50)), "looks continuous"),
         ("a,y\n" + "".join(f"1,{i}\n" for i in range(200)), "line 102: .* more than 100"),
         (",".join(map("x{}".format, range(1002))) + "\n" + "1," * 1001 + "1\n", "1,001 feature columns"),
+        ("a\tb\ty\nd\tc\td\n\t\tclass\nx\t1\tu\n", "Orange"),
+        ("a\tb\ty\nx z\tcontinuous\tu v\nmeta\t\tclass\nx\t1\tu\n", "Orange"),
+        ("a\ty\ndiscrete\tdiscrete\n\t\nx\tu\n", "Orange"),
+        ("a\tb\ty\n" + "Oslo\t1\tu\nSan Jose\t1\tu\n" * 3 + "New York\tu\n", "line 8 has 2 cells"),
+        (JSON_LINES + '{"a_day": ', "line 13 is not JSON Lines"),
+        ('[{"a": 1, "y": 2}]', "line 1 is not JSON Lines"),
+        ('{\n  "a": 1\n}', "line 1 is not JSON Lines"),
+        ('{"a": [1], "y": 2}', "'a' holds a list"),
+        ('{"a": 1, "a": 2, "y": 2}', "a key is repeated"),
+        (
+            "".join(f'{{"k{i}": {{"a":1,"b":1,"c":1,"d":1,"e":1,"f":1}}, "y": 2}}\n' for i in range(200)),
+            "1,200 feature columns",
+        ),
+        (LIBSVM + "1 2:x\n", "line 6 is not valid libsvm"),
+        ("1,2 1:0.5\n3 1:2\n", "line 1 is not valid libsvm"),
+        ("1 |f width:0.5\n0 |f width:2\n", "line 1 is not valid libsvm"),
         (CLEAN.encode("cp1252"), "--encoding"),
         (FORMS["gzip"][:-30], "cut short"),
         (FORMS["parquet"][:-30], "cut short"),
@@ -159,7 +188,7 @@ def test_guesses_are_reported(read, form, note):
         (ARFF_HEADER + "01/01/2024,'5%d',Oslo\n", "line 9"),
         (ARFF_HEADER + "01/01/2024,many,Oslo,up\n", "line 9"),
         (ARFF_HEADER + "2024-01-01,1,Oslo,up\n", "line 9: '2024-01-01'"),
-        ("@relation r\n@attribute a {" + "a," * 60 + "b c}\n@data\n", "line 2"),
+        ("@relation r\n@attribute a {" + "a," * 60 + "b' c}\n@data\n", "line 2"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -220,7 +249,77 @@ def test_sparse_arff_rows_default_to_zero_and_the_first_class(read):
     assert labels == ["u", "v", None]
 
 
-@pytest.mark.parametrize("form", ["clean", "gzip", "arff"])
+def test_a_declared_arff_value_is_never_missing(read):
+    header = "@relation r\n@attribute a {none,NA,-}\n@attribute y {NA,v}\n@data\n"
+    x, labels, _ = read(header + "none,NA\nNA v\n-,?\n?,v\nnone,v\n")
+    assert_array_equal(x, [[0], [1], [2], [np.nan], [0]])
+    assert labels == ["NA", "v", None, "v", "v"]
+
+
+def test_json_keys_may_come_late_or_not_at_all(read):
+    records = [{"m": 1, "y": True}, {"y": False, "m": "low"}, {"a": {"b": 2}, "y": None}]
+    records += [{"m": 3, "y": True}] * 9000 + [{"y": False, "c": 4, "a": {"b": 5}}]
+    x, labels, _ = read("\n".join(map(json.dumps, records)))
+    assert x[0] == [1] and labels[:3] == ["true", "false", None]
+    assert_array_equal(x[-2], [3, np.nan, np.nan])
+    assert_array_equal(x[-1], [np.nan, np.nan, 5, 4])
+
+
+def test_what_libsvm_leaves_out_is_zero(read, tmp_path):
+    assert read(LIBSVM)[:2] == ([[0.5, 0, 2], [0, 0.001, 1], [0, 0, 0]], ["+1", "-1", "+1"])
+    (path := tmp_path / "late").write_bytes(bz2.compress(b"0 0:1\n" * 300 + b"1 7:2\n"))
+    assert load_arrays(path).x.tolist() == [[1, 0]] * 300 + [[0, 2]]
+
+
+@pytest.mark.parametrize("plain_rows", [3, 300])
+def test_quotes_in_unquoted_tsv_are_text(tmp_path, plain_rows):
+    texts = ["fine"] * plain_rows + [
+        '"Good" they said',
+        '"opens',
+        "between",
+        'closes"',
+        '"never closed',
+        "end",
+    ]
+    (path := tmp_path / "table").write_text("text\tn\ty\n" + "".join(f"{text}\t1\tu\n" for text in texts))
+    assert load_table(path)[0]["text"] == texts
+
+
+@pytest.mark.parametrize("rows", [30, 300])
+@pytest.mark.parametrize("gap", ["\t\t", "   ", " \t\t"])
+def test_blanks_typed_by_hand_separate_numbers(read, gap, rows):
+    assert read("1.5\t2\t0\n" * rows + f"3{gap}4\t1\n")[0] == [[1.5, 2]] * rows + [[3, 4]]
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("header", [["id", "text", "y"], None])
+def test_free_text_reaches_the_encoder_whole(tmp_path, monkeypatch, separator, header):
+    monkeypatch.setattr("tfmcache.streams.table.batch_rows", lambda width: 256)
+    texts = [f"It's no. {i}, \"really\";\n\nsee 'you' at {i}:30" for i in range(513)]
+    texts[5::110] = ["42", "1,000", "12,5", "(3)", "31/01/2024"]
+    texts[-1] = "2,500"
+    rows = [[f"user{i}", text, "uv"[i % 2]] for i, text in enumerate(texts)]
+    with (path := tmp_path / "table").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([*filter(None, [header]), *rows])
+    assert [*load_table(path)[0].values()] == [[row[0] for row in rows], texts]
+
+
+def test_a_backslash_may_escape_a_quote(tmp_path):
+    (path := tmp_path / "table").write_text('text,y\n"a \\"big\\", red one",u\nC:\\new,v\n')
+    assert load_table(path)[0]["text"] == ['a "big", red one', "C:\\new"]
+
+
+def test_a_rare_class_in_the_first_row_is_no_header(read):
+    body = "".join(f"{i / 8},{i % 7},common\n" for i in range(50))
+    assert read("0.5,9,rare\n" + body)[1] == ["rare"] + ["common"] * 50
+    assert read("2019,2020,kind\n" + body)[1] == read("a,7,kind\n" + body)[1] == ["common"] * 50
+
+
+def test_text_columns_can_be_named_in_any_format(read):
+    assert read('{"id": 70, "y": 1}\n{"id": 5, "y": 1}\n', text=["id"])[0] == [[0], [1]]
+
+
+@pytest.mark.parametrize("form", ["clean", "gzip", "arff", "json lines"])
 def test_standard_input(read, monkeypatch, form):
     content = FORMS.get(form, CLEAN)
     stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO(content if form == "gzip" else content.encode())))
@@ -237,12 +336,17 @@ def test_load_arrays_pads_late_columns_and_stops_at_the_limit(tmp_path):
     assert y.tolist() == [0, 1, 0, 1]
 
 
-def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "line", ["row{0},{1},{2}", '{{"id": "row{0}", "a": {1}, "y": {2}}}', "{2} 1:{0} 2:{1}"]
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, line):
+    monkeypatch.setattr("tfmcache.streams.records.batch_rows", lambda width: 256)
     monkeypatch.setattr("tfmcache.streams.table.batch_rows", lambda width: 256)
     peaks = []
     for rows in (2000, 8000):
         path = tmp_path / f"{rows}.csv"
-        path.write_text("id,a,y\n" + "".join(f"row{i},{i / 7},{i % 2}\n" for i in range(rows)))
+        path.write_text("".join(line.format(i, i / 7, i % 2) + "\n" for i in range(rows)))
+        load_arrays(path, limit=1)  # Imports do not count.
         tracemalloc.start()
         assert sum(len(y) for _, y in StreamFile(path)) == rows
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -2,19 +2,27 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from tfmcache.atomic import replacing
 from tfmcache.errors import InputError
-from tfmcache.evaluation.metrics import Scorecard
-from tfmcache.evaluation.outputs import PLOT_FORMATS, PredictionWriter, check_outputs, plot_curve, replacing
-from tfmcache.streams.files import Chunk, StreamFile
+from tfmcache.evaluation.metrics import Scorecard, widened
+from tfmcache.evaluation.outputs import (
+    PLOT_FORMATS,
+    check_outputs,
+    plot_curve,
+    writing_predictions,
+    writing_probabilities,
+)
+from tfmcache.evaluation.ranking import RANKING_SCORES
+from tfmcache.streams.files import StreamFile
 from tfmcache.streams.table import ReadOptions
 
 Feed = Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows and labels to test-then-train probabilities
@@ -29,45 +37,56 @@ def evaluate(
     delay: int = 0,
     device: str | None = None,
     predictions: str | Path | None = None,
+    probabilities: str | Path | None = None,
     plot: str | Path | None = None,
 ) -> dict[str, Any]:
     """The scores as plain values. Progress, and notes on how the file was read, go to standard error."""
     if plot and Path(plot).suffix.lower() not in PLOT_FORMATS:
         raise InputError(f"the plot's name must end in one of {', '.join(PLOT_FORMATS)}")
-    check_outputs([p for p in (predictions, plot) if p], [p for p in (path, checkpoint) if p])
-    scorecard, notes = Scorecard(delay=delay), []
+    check_outputs([p for p in (predictions, probabilities, plot) if p], [p for p in (path, checkpoint) if p])
+    scorecard, notes, unlabelled = Scorecard(delay=delay), [], 0
 
     def note(message: str) -> None:
         notes.append(message)
         tqdm.write(f"note: {message}", file=sys.stderr)
 
     stream = StreamFile(path, options, note)
+    started = time.perf_counter()
+    chunks = iter(stream)
+    first = list(islice(chunks, 2))  # Most faults in a file show here, before the wait for the model.
+    if len(first) == 1:
+        _check_classes(stream)
+    seconds = time.perf_counter() - started
+    feed = load_replay(checkpoint, budget, delay, device)
     with ExitStack() as stack:
+        partial_plot = stack.enter_context(replacing(Path(plot))) if plot else None
+        outputs = [(writing_predictions, predictions), (writing_probabilities, probabilities)]
+        writers = [stack.enter_context(writing(output)) for writing, output in outputs if output]
         started = time.perf_counter()
-        chunks = iter(stream)
-        first = next(chunks)  # Most faults in a file show here, before the wait for the model.
-        seconds = time.perf_counter() - started
-        feed = load_replay(checkpoint, budget, delay, device)
-        plot_draft = stack.enter_context(replacing(plot)) if plot else None
-        writer = None
-        if predictions:
-            draft = stack.enter_context(replacing(predictions))
-            writer = PredictionWriter(stack.enter_context(draft.open("w", encoding="utf-8", newline="")))
-
-        started = time.perf_counter()
-        unlabelled = _replay(chain([first], chunks), stream, feed, scorecard, writer)
+        with tqdm(unit="row", unit_scale=True, leave=False, disable=None) as progress:
+            for x, y in chain(first, chunks):
+                answer = widened(feed(x, y), len(stream.labels))[:, : len(stream.labels)]
+                scorecard.update(y, answer)
+                for write in writers:
+                    write(y, answer, stream.labels)
+                unlabelled += int((y < 0).sum())
+                if stream.fraction_read:  # Counting the rows first would read the file twice.
+                    progress.total = round(stream.rows_read / stream.fraction_read)
+                progress.update(len(y))
         seconds += time.perf_counter() - started
-        if plot_draft:
-            plot_curve(scorecard.curve(), Path(path).name, plot_draft)
+        _check_classes(stream)
+        if partial_plot:
+            plot_curve(scorecard.curve(), f"{Path(path).name}: {stream.target}", partial_plot)
 
-    scores = scorecard.summary()
+    scores, positive = {"target": stream.target} | scorecard.summary(), scorecard.positive_class()
     if not scores["scored"]:
         note(f"nothing was scored: no labelled row follows the warm-up of {scorecard.first_scored} rows")
-    ms_per_row = 1000 * seconds / scores["rows"]
     return scores | {
-        "ms_per_row": ms_per_row,
+        "ms_per_row": 1000 * seconds / scores["rows"],
         "unlabelled": unlabelled,
         "classes": stream.labels,
+        "positive_class": None if positive is None else stream.labels[positive],
+        "per_class": dict(zip(stream.labels, scorecard.by_class(), strict=True)),
         "notes": notes,
     }
 
@@ -78,26 +97,10 @@ def load_replay(checkpoint: str | Path | None, budget: int | None, delay: int, d
     return Replay(checkpoint=checkpoint, budget=budget, delay=delay, device=device).feed
 
 
-def _replay(
-    chunks: Iterable[Chunk],
-    stream: StreamFile,
-    feed: Feed,
-    scorecard: Scorecard,
-    writer: PredictionWriter | None,
-) -> int:
-    """Returns the number of rows without a label."""
-    unlabelled = 0
-    with tqdm(unit="row", unit_scale=True, leave=False, disable=None) as progress:
-        for x, y in chunks:
-            probabilities = feed(x, y)
-            scorecard.update(y, probabilities)
-            if writer:
-                writer.write(y, probabilities, stream.labels)
-            unlabelled += int((y < 0).sum())
-            if stream.fraction_read:  # Counting the rows first would read the file twice.
-                progress.total = round(stream.rows_read / stream.fraction_read)
-            progress.update(len(y))
-    return unlabelled
+def _check_classes(stream: StreamFile) -> None:
+    if len(stream.labels) < 2:
+        held = f"only one class, {stream.labels[0][:40]!r}" if stream.labels else "no labels"
+        raise InputError(f"the target {stream.target!r} has {held}; name the label column with --target")
 
 
 def format_scores(scores: dict[str, Any]) -> str:
@@ -108,12 +111,25 @@ def format_scores(scores: dict[str, Any]) -> str:
         "balanced_accuracy": "balanced accuracy",
         "kappa": "kappa",
         "kappa_t": "temporal kappa",
+        "roc_auc": "ROC-AUC",
+        "average_precision": "average precision",
         "log_loss": "log loss",
         "calibration_error": "calibration error",
         "ms_per_row": "ms per row",
     }
     counts = "{rows:,} rows read, {scored:,} scored, {unlabelled:,} without a label".format(**scores)
-    lines = [f"{counts}; {len(scores['classes'])} classes"]
+    positive = scores["positive_class"]
+    ranked = "mean over classes, each against the rest" if positive is None else f"positive: {positive!r}"
+    lines = [f"target {scores['target']!r}: {counts}; {len(scores['classes'])} classes"]
     for key, name in names.items():
-        lines.append(f"{name:<18}" + ("undefined" if scores[key] is None else f"{scores[key]:9.4f}"))
+        remark = f"  ({ranked})" if key in RANKING_SCORES and scores[key] is not None else ""
+        lines.append(f"{name:<18}{_figure(scores[key])}{remark}")
+    lines.append("\n   scored    recall   ROC-AUC avg prec.  class")
+    for label, row in scores["per_class"].items():
+        figures = " ".join(_figure(row[key]) for key in ("recall", *RANKING_SCORES))
+        lines.append(f"{row['scored']:9,} {figures}  {label!r}")
     return "\n".join(lines)
+
+
+def _figure(score: float | None) -> str:
+    return "undefined" if score is None else f"{score:9.4f}"

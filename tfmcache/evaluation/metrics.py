@@ -1,10 +1,12 @@
 """Test-then-train scores in constant memory, beside the two trivial baselines."""
 
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation.ranking import RANKING_SCORES, Ranking
 
 NO_ANSWER = -1
 WARMUP_ROWS = 100
@@ -33,7 +35,7 @@ class Baselines:
         latest = np.maximum.accumulate(np.where(arrived >= 0, np.arange(len(y)), -1))
         no_change = np.where(latest >= 0, arrived[latest], self._newest)
 
-        before = _widened(self._counts, arrived.max() + 1)
+        before = widened(self._counts, arrived.max() + 1)
         counts = before + np.cumsum(arrived[:, None] == np.arange(len(before)), axis=0)  # (rows, classes)
         self._newest, self._counts = int(no_change[-1]), counts[-1].copy()
         return no_change, np.where(no_change >= 0, counts.argmax(axis=1), NO_ANSWER)
@@ -49,6 +51,7 @@ class Scorecard:
         self.rows = 0
         self._baselines = Baselines(delay)
         self._by_class = np.zeros((3, 0))  # true, predicted, both
+        self._rankings: list[Ranking] = []
         self._loss = 0.0
         self._overconfidence = np.zeros(_CONFIDENCE_BINS)
         self._window = _FIRST_WINDOW
@@ -66,12 +69,15 @@ class Scorecard:
         no_change, majority = self._baselines.predict(y)
         scored = (y >= 0) & (position >= self.first_scored)
         classes = max(probabilities.shape[1], y.max() + 1, self._by_class.shape[1], 1)
-        y, probabilities = y[scored], _widened(probabilities[scored], classes)
+        y, probabilities = y[scored], widened(probabilities[scored], classes)
 
         answer, confidence = answers(probabilities), probabilities.max(axis=1)
         right = answer == y
         tallies = [np.bincount(codes, minlength=classes) for codes in (y, answer[answer >= 0], y[right])]
-        self._by_class = _widened(self._by_class, classes) + tallies
+        self._rankings += [Ranking(self._by_class[0].sum()) for _ in range(len(self._rankings), classes)]
+        for code, ranking in enumerate(self._rankings):
+            ranking.add(probabilities[:, code], y == code)
+        self._by_class = widened(self._by_class, classes) + tallies
         self._loss -= np.log(probabilities[np.arange(len(y)), y].clip(_SMALLEST_PROBABILITY)).sum()
         bins = (confidence * _CONFIDENCE_BINS).astype(int).clip(0, _CONFIDENCE_BINS - 1)
         self._overconfidence += np.bincount(bins, confidence - right, _CONFIDENCE_BINS)
@@ -82,6 +88,9 @@ class Scorecard:
         scored, right, no_change, majority = self._by_window.sum(axis=1)
         true, predicted, both = self._by_class
         by_chance = true @ predicted / max(scored, 1)
+        positive, by_class = self.positive_class(), self.by_class()
+        ranked = by_class if positive is None else [by_class[positive]]
+        ranked = [scores for scores in ranked if scores["roc_auc"] is not None]
         return {
             "rows": self.rows,
             "scored": int(scored),
@@ -89,11 +98,24 @@ class Scorecard:
             "balanced_accuracy": _ratio((both[true > 0] / true[true > 0]).sum(), (true > 0).sum()),
             "kappa": _ratio(right - by_chance, scored - by_chance),
             "kappa_t": _ratio(right - no_change, scored - no_change),
+            **{key: fmean(scores[key] for scores in ranked) if ranked else None for key in RANKING_SCORES},
             "log_loss": _ratio(self._loss, scored),
             "calibration_error": _ratio(np.abs(self._overconfidence).sum(), scored),
             "no_change": _ratio(no_change, scored),
             "majority": _ratio(majority, scored),
         }
+
+    def positive_class(self) -> int | None:
+        """The rarer of two classes, whose ranking scores are reported. More classes are averaged."""
+        true = self._by_class[0]
+        present = np.flatnonzero(true)[::-1]
+        return int(present[true[present].argmin()]) if len(present) == 2 else None
+
+    def by_class(self) -> list[dict[str, Any]]:
+        return [
+            {"scored": int(true), "recall": _ratio(both, true), **ranking.scores()}
+            for (true, _, both), ranking in zip(self._by_class.T, self._rankings, strict=True)
+        ]
 
     def curve(self) -> dict[str, list[float]]:
         """Accuracy in at most 200 equal windows; `row` is where each one ends."""
@@ -104,17 +126,17 @@ class Scorecard:
 
     def _add_to_curve(self, position: np.ndarray, hits: list[np.ndarray]) -> None:
         while self.rows > self._window * _CURVE_POINTS:  # Merge neighbours, to keep the size fixed.
-            self._by_window = _widened(self._by_window[:, ::2] + self._by_window[:, 1::2], _CURVE_POINTS)
+            self._by_window = widened(self._by_window[:, ::2] + self._by_window[:, 1::2], _CURVE_POINTS)
             self._window *= 2
         self._by_window += [np.bincount(position // self._window, hit, _CURVE_POINTS) for hit in hits]
 
 
 def answers(probabilities: np.ndarray) -> np.ndarray:
     """The most probable class of each row, or NO_ANSWER for a row of zeros."""
-    return np.where(probabilities.any(axis=1), _widened(probabilities, 1).argmax(axis=1), NO_ANSWER)
+    return np.where(probabilities.any(axis=1), widened(probabilities, 1).argmax(axis=1), NO_ANSWER)
 
 
-def _widened(array: np.ndarray, size: int) -> np.ndarray:
+def widened(array: np.ndarray, size: int) -> np.ndarray:
     """Zeros appended along the last axis, up to `size`."""
     if (missing := size - array.shape[-1]) <= 0:
         return array

@@ -4,13 +4,16 @@ import csv
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
+from tfmcache.atomic import replacing
 from tfmcache.errors import InputError
 from tfmcache.evaluation.metrics import answers
 from tfmcache.streams.files import STANDARD_INPUT
@@ -20,50 +23,77 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,10})(\.\d{0,3}[1-9])?")
 _FORMULA_OR_VALUE = re.compile(r"[=+\-@].*|\.?\d[\d\s.,:/eE%+-]*", re.DOTALL)
 
 
+# Takes a chunk's labels (rows,) and probabilities (rows, classes), and the names of those classes.
+Write = Callable[[np.ndarray, np.ndarray, Sequence[str]], None]
+
+
+def is_standard_output(path: str | Path) -> bool:
+    with suppress(OSError):
+        return path == "-" or os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
+    return False
+
+
 def check_outputs(outputs: Sequence[str | Path], inputs: Sequence[str | Path]) -> None:
     """Refuses, before any work is done, an output that cannot be written or would destroy an input."""
     read = []
     for source in inputs:
         with suppress(OSError):  # A missing input has its own message.
             read.append(os.stat(sys.stdin.fileno() if source == STANDARD_INPUT else source))
-    for path in map(Path, outputs):
+    for path in (Path(output) for output in outputs if output != "-"):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"cannot write {path}: name a file in a folder that exists")
         if path.exists() and any(os.path.samestat(path.stat(), stat) for stat in read):
             raise InputError(f"{path} is an input; write to another file")
-    if len({Path(path).resolve() for path in outputs}) < len(outputs):
-        raise InputError("the predictions and the plot need a file each")
+    if len({is_standard_output(path) or Path(path).resolve() for path in outputs}) < len(outputs):
+        raise InputError("the predictions, the probabilities and the plot need a file each")
 
 
 @contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """A draft that becomes `path` on success, so that a failed run leaves an earlier result whole."""
-    if Path(path).exists() and not Path(path).is_file():  # a pipe or a terminal
-        yield Path(path)
-        return
-    final = Path(path).resolve()
-    draft = final.with_name(f".{final.stem}.{os.getpid()}{final.suffix}")
-    try:
-        draft.touch()
-        yield draft
-        draft.replace(final)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-class PredictionWriter:
+def writing_predictions(path: str | Path) -> Iterator[Write]:
     """One CSV line for each row read; a missing label or answer is empty."""
+    with _opened(path) as file:
+        table, numbers = csv.writer(file, lineterminator="\n"), count(1)
+        table.writerow(["row", "label", "prediction", "probability"])
 
-    def __init__(self, file: TextIO) -> None:
-        self._csv, self._rows = csv.writer(file, lineterminator="\n"), 0
-        self._csv.writerow(["row", "label", "prediction", "probability"])
+        def write(y: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> None:
+            names = _names(labels)
+            confidence = [f"{p:.6f}" if p else "" for p in probabilities.max(axis=1, initial=0).tolist()]
+            rows = zip(names[y], names[answers(probabilities)], confidence, strict=True)
+            table.writerows((next(numbers), *row) for row in rows)
 
-    def write(self, y: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> None:
-        names = np.array([*map(spreadsheet_text, labels), ""], object)  # Code -1 finds the empty name.
-        confidence = [f"{p:.6f}" if p else "" for p in probabilities.max(axis=1, initial=0).tolist()]
-        rows = range(self._rows + 1, self._rows + len(y) + 1)
-        self._csv.writerows(zip(rows, names[y], names[answers(probabilities)], confidence, strict=True))
-        self._rows += len(y)
+        yield write
+
+
+@contextmanager
+def writing_probabilities(path: str | Path) -> Iterator[Write]:
+    """A CSV column for each class. Rows wait on disk, because the last one may bring a new class."""
+    with _opened(path) as file, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as waiting:
+        header = ["row", "label"]
+
+        def write(y: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> None:
+            header[2:] = [f"p_{label}" for label in labels]
+            rows = zip(_names(labels)[y], probabilities, strict=True)
+            csv.writer(waiting).writerows([label, *row.tolist()] for label, row in rows)
+
+        yield write
+        waiting.seek(0)
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(header)
+        for number, row in enumerate(csv.reader(waiting), 1):
+            table.writerow([number, *row, *[0.0] * (len(header) - 1 - len(row))])
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[TextIO]:
+    if is_standard_output(path):
+        yield sys.stdout
+    else:
+        with replacing(Path(path)) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            yield file
+
+
+def _names(labels: Sequence[str]) -> np.ndarray:
+    return np.array([*map(spreadsheet_text, labels), ""], object)  # Code -1 finds the empty name.
 
 
 def spreadsheet_text(label: str) -> str:

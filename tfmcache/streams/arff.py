@@ -2,19 +2,22 @@
 
 import datetime as dt
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import arff
 import numpy as np
 
 from tfmcache.errors import InputError
-from tfmcache.streams.table import Batch, ReadOptions, choose_target, transposed
+from tfmcache.streams.cells import Category, is_missing, read_value
+from tfmcache.streams.table import FileBatch, Table, transposed
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
 _COMMENT = re.compile(rf"({_QUOTED})|\s%.*")
-_COMMA = re.compile(rf"({_QUOTED})|,")
+_SEPARATOR = re.compile(rf"({_QUOTED})|\s*,\s*|\s+")  # Weka and MOA take blanks for commas.
+_BLANK = re.compile(r"\s")
 # fmt: off
 _JAVA_DATE_FIELDS = {
     "yyyy": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "M": "%m", "dd": "%d", "d": "%d",
@@ -43,7 +46,8 @@ class _Lines:
             elif line[:9].lower() == "@relation":
                 yield "@relation unnamed"  # MOA puts whole command lines here.
             else:
-                yield line.removesuffix(",")  # MOA ends each row with a comma.
+                line = line.removesuffix(",").rstrip()  # MOA ends each row with a comma.
+                yield _with_commas(line) if _BLANK.search(line) and line[0] not in "@{%" else line
 
     def _type(self, declared: str) -> str:
         is_date = declared.lower().startswith("date")
@@ -53,32 +57,56 @@ class _Lines:
             return "string"  # Without a pattern it is ISO 8601, which `read_value` knows.
         if re.match("integer|real|numeric", declared, re.IGNORECASE):
             return "numeric"  # liac-arff would cut 1.5 to 1 in an integer attribute; Weka does not.
-        # Without the spaces, liac-arff takes exponential time to reject a malformed list.
-        return _COMMA.sub(lambda match: match[1] or ", ", declared)
+        return "{" + _with_commas(declared[1:-1].strip()) + "}" if declared.endswith("}") else declared
+
+    @contextmanager
+    def reporting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except arff.ArffException as error:
+            # Not str(error): that fails on a row with a percent sign.
+            raise InputError(error.message.replace("%d", str(self.number), 1)[:200]) from None
+        except (InputError, UnicodeError):
+            raise
+        except (ValueError, IndexError) as error:
+            raise InputError(f"line {self.number} is not valid ARFF ({error})") from None
 
 
-def read_arff(text: Iterable[str], options: ReadOptions) -> Iterator[Batch]:
+def is_arff(head: Sequence[str]) -> bool:
+    first = next((line for line in map(str.strip, head) if line and line[0] != "%"), "")
+    return first.lower().startswith(("@relation", "@attribute"))
+
+
+def read_arff(text: Iterable[str]) -> Table:
     lines = _Lines(text)
-    try:
+    with lines.reporting_faults():
         relation = arff.load(lines, return_type=arff.DENSE_GEN)
-        types = dict(relation["attributes"])
-        target = choose_target(list(types), options.target)
-        for numbers, cells in transposed(((lines.number, row) for row in relation["data"]), len(types)):
-            columns: dict[str, Any] = dict(zip(types, cells, strict=True))
-            labels = columns.pop(target)
-            for (name, kind), form in zip(types.items(), lines.date_formats, strict=True):
-                if name != target and kind == "NUMERIC":
-                    columns[name] = np.array(columns[name], np.float64)
-                elif name != target and form:
-                    columns[name] = [_date(c, form, n) for c, n in zip(columns[name], numbers, strict=True)]
-            yield Batch(columns, labels, numbers)
-    except arff.ArffException as error:
-        # Not str(error): that fails on a row with a percent sign.
-        raise InputError(error.message.replace("%d", str(lines.number), 1)[:200]) from None
-    except (InputError, UnicodeError):
-        raise
-    except (ValueError, IndexError) as error:
-        raise InputError(f"line {lines.number} is not valid ARFF ({error})") from None
+    names = [name for name, _ in relation["attributes"]]
+
+    def batches() -> Iterator[FileBatch]:
+        with lines.reporting_faults():
+            for columns, numbers in transposed(((lines.number, row) for row in relation["data"]), names):
+                for (name, kind), form in zip(relation["attributes"], lines.date_formats, strict=True):
+                    columns[name] = _values(columns[name], kind, form, numbers)
+                yield FileBatch(columns, numbers)
+
+    return Table(names, batches())
+
+
+def _values(cells: Any, kind: str | list[str], date_format: str | None, lines: Sequence[int]) -> Any:
+    if kind == "NUMERIC":
+        return np.array(cells, np.float64)
+    if date_format:
+        return [_date(cell, date_format, line) for cell, line in zip(cells, lines, strict=True)]
+    # Only ? is missing in ARFF: a declared "none" or "NA" is a value.
+    declared = kind if isinstance(kind, list) else []
+    marked = {value: Category(value) for value in declared if value and is_missing(read_value(value))}
+    return list(map(marked.get, cells, cells))
+
+
+def _with_commas(values: str) -> str:
+    # Without the spaces, liac-arff takes exponential time to reject a malformed list.
+    return _SEPARATOR.sub(lambda match: match[1] or ", ", values)
 
 
 def _strptime_format(java_pattern: str) -> str:

@@ -21,15 +21,21 @@ class Moment(NamedTuple):
     calendar: tuple[float, float, float]  # hour of the day, weekday, day of the year
 
 
+class Category(str):
+    """Text that is a category although it may spell a number or a missing value."""
+
+
 Cell = float | str | Moment  # NaN is missing, and text is a category.
 
 # fmt: off
-_MISSING = [
-    "", "?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nat", "null", "none", "\\n",
-    "#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!",
-]
+MISSING_TEXT = frozenset({  # A label must be spelled exactly so, because "Na" may be a class.
+    "", "?", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "\\N",
+    "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!",
+})
 # fmt: on
-_WORDS = dict.fromkeys(_MISSING, math.nan) | {"true": 1.0, "false": 0.0}
+_MISSING_UNLESS_A_LABEL = {"none", "-", "--", ".", "n.a."}
+_WORDS = {text.lower(): math.nan for text in MISSING_TEXT | _MISSING_UNLESS_A_LABEL}
+_WORDS |= {"true": 1.0, "false": 0.0}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")
 _CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 _LONGEST_CATEGORY = 80
@@ -49,6 +55,8 @@ def tidy(text: str) -> str:
 
 def read_value(value: Any) -> Cell:
     if isinstance(value, str):
+        if type(value) is Category:
+            return str(value)
         return _read_short_text(value) if len(value) <= _LONGEST_CATEGORY else _read_long_text(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else math.nan

@@ -1,68 +1,109 @@
 """CSV, TSV and their relatives."""
 
 import csv
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, repeat, tee
 
 from tfmcache.errors import InputError
-from tfmcache.streams.cells import is_missing, read_value
-from tfmcache.streams.formats import TextColumn, decimal_mark
-from tfmcache.streams.layout import Layout, Row, find_layout, find_separator
-from tfmcache.streams.table import Batch, Note, ReadOptions, choose_target, find_column, transposed
+from tfmcache.streams.layout import NumberedRow, TableLayout, find_layout, is_value
+from tfmcache.streams.table import SAMPLE_ROWS, Note, ReadOptions, Table, transposed
 
-_SAMPLE_ROWS = 200
-# Fewer spellings than for features, because "none" and "-" are common names of classes.
-_NO_LABEL = {"", "?", "NA", "N/A", "n/a", "<NA>", "#N/A", "NaN", "nan", "NULL", "null", "\\N"}
+_SEPARATORS = "\t;|,"  # The comma loses ties, because decimal commas also split every line evenly.
 
 
-def read_delimited(lines: Iterator[str], options: ReadOptions, note: Note) -> Iterator[Batch]:
-    head = list(islice(lines, _SAMPLE_ROWS))
-    rows = _split(chain(head, lines), options.separator or find_separator(head or [""]))
-    if not (sample := list(islice(rows, _SAMPLE_ROWS))):
+def read_delimited(head: Sequence[str], rest: Iterable[str], options: ReadOptions, note: Note) -> Table:
+    """`head` is the first lines. A space as the separator stands for any run of spaces and tabs."""
+    filled = [line.strip("\r\n ") for line in head if line.strip()] or [""]
+    separator = options.separator or _find_separator(filled)
+    lines: Iterable[str] = chain(head, rest)
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    for ending in {";", ","} - {separator}:
+        if 2 * sum(line.endswith(ending) for line in filled) > len(filled):
+            lines = map(re.compile(rf"(?<!{ending}){ending}+(?=\s*$)").sub, repeat(""), lines)
+    quote = _find_quote(filled, separator)
+    edge = re.escape(separator)
+    if any(re.search(rf"(^|{edge}){quote}[^{quote}]*\\{quote}[^{quote}{edge}]", line) for line in filled):
+        lines = (line.replace("\\" + quote, quote * 2) for line in lines)  # as Spark and Weka escape quotes
+    rows = _split(lines, separator, quote)
+    if not (sample := list(islice(rows, SAMPLE_ROWS))):
         raise InputError("the file is empty")
     layout = find_layout(sample, options, note)
-    target = choose_target(layout.names, options.target)
-    as_text = {find_column(layout.names, name) for name in options.text}
-
-    first_cells = (cell for _, cells in sample for cell in cells[:50])
-    usual_decimal = decimal_mark(first_cells)
-    readers = {
-        name: TextColumn(name, note, usual_decimal, options.decimal, options.date_format)
-        for name in layout.names
-    }
-    data = _data_rows(_without_totals(chain(sample, rows), note), layout)
-    for numbers, cells in transposed(data, len(layout.names)):
-        columns = dict(zip(layout.names, cells, strict=True))
-        labels = [None if label.strip() in _NO_LABEL else label for label in columns.pop(target)]
-        features = {
-            name: _as_categories(column) if name in as_text else readers[name].read(column, numbers)
-            for name, column in columns.items()
-        }
-        yield Batch(features, labels, numbers)
+    data = _data_rows(_without_totals(chain(sample, rows), note), layout, separator)
+    return Table(layout.names, transposed(data, layout.names), textual=True)
 
 
-def _as_categories(cells: Iterable[str]) -> list[str]:
-    """Marked, so that "007" is not read as 7."""
-    return [cell if is_missing(read_value(cell)) else f"#{cell.strip()}" for cell in cells]
+def _find_separator(lines: Sequence[str]) -> str:
+    """The separator that splits the most lines into the same number of cells."""
+    if hint := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's convention
+        return hint[1]
+    if len({len(line.split()) for line in lines}) == 1 < len({line.count("\t") for line in lines}):
+        return " "  # columns lined up with tabs
+
+    def even_lines(separator: str) -> int:
+        widths: Counter[int] = Counter()
+        quote, done = _find_quote(lines, separator), 0
+        reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
+        with suppress(csv.Error):  # Reported with its line when the rows are read.
+            for row in reader:
+                widths[len(row)] += any(row[1:]) * (reader.line_num - done)
+                done = reader.line_num
+        return max(widths.values(), default=0)
+
+    best = max(_SEPARATORS, key=even_lines)
+    return " " if even_lines(" ") > 2 * even_lines(best) else best
 
 
-def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _find_quote(lines: Sequence[str], separator: str) -> str:
+    edge, text = f"[{re.escape(separator)}\n]", "\n".join(["", *lines, ""])
+    return "'" if re.search(f"{edge} ?'[^'\n]*'{edge}", text) and not re.search(f'{edge} ?"', text) else '"'
+
+
+def _split(lines: Iterable[str], separator: str, quote: str) -> Iterator[NumberedRow]:
     """The rows that are not blank."""
+    (lines, again), width = tee(lines), 0
     # Without `strict`, a stray quote would swallow the rows after it.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            if cells and (cells[0].strip() or "".join(cells).strip()):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"line {line}: a quote is unclosed or misplaced, or a cell too long ({error})"
-        ) from None
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
+    for first in again:
+        number, fault = reader.line_num + 1, None
+        try:
+            rows = [next(reader)]
+        except csv.Error as error:
+            fault = error
+        if fault or reader.line_num > number:
+            spanned = [first, *islice(again, reader.line_num - number)]
+            plain = _with_quotes_as_text(spanned, separator, quote)
+            if plain and (fault or len(plain[0]) == width):
+                rows = plain
+            elif fault:
+                raise InputError(
+                    f"line {number}: a quote is unclosed or misplaced, or a cell too long ({fault})"
+                )
+        for cells in rows:
+            if cells and (cells[0].strip() or _is_filled(cells)):
+                width = len(cells)
+                yield number, cells
+            number += 1
 
 
-def _without_totals(rows: Iterator[Row], note: Note) -> Iterator[Row]:
+def _with_quotes_as_text(lines: list[str], separator: str, quote: str) -> list[list[str]] | None:
+    """Most TSV is written without quoting, so there a quote may open a text and never close."""
+    rows = [line.rstrip("\r\n").split(separator) for line in lines]
+    widths = {len(row) for row in rows if _is_filled(row)}
+    has_quoted_cell = any(cell[:1] == cell[1:][-1:] == quote for cell in map(str.strip, rows[0]))
+    could_be_text = separator == "\t" or (separator != " " and lines[0].count(quote) % 2 == 0)
+    fits = len(widths) == 1 and widths != {1} and max(map(len, chain(*rows))) <= csv.field_size_limit()
+    return rows if could_be_text and fits and not has_quoted_cell else None
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _without_totals(rows: Iterator[NumberedRow], note: Note) -> Iterator[NumberedRow]:
     """Leaves out a spreadsheet's closing row of totals."""
     last = next(rows)
     for row in rows:
@@ -74,16 +115,24 @@ def _without_totals(rows: Iterator[Row], note: Note) -> Iterator[Row]:
         yield last
 
 
-def _data_rows(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
+def _data_rows(rows: Iterable[NumberedRow], layout: TableLayout, separator: str) -> Iterator[NumberedRow]:
     names, first_line, skipped = layout
     width = len(names) + skipped
     for line, cells in rows:
         if line < first_line:
             continue
-        if len(cells) != width or skipped:
-            if len(cells) < width or "".join(cells[width:]).strip():
+        if len(cells) < width or (len(cells) > width and _is_filled(cells[width:])):
+            # Typed by hand: a tab too many, or spaces for one. Only numbers are safe to split.
+            loose = [part for cell in cells for part in _numbers_or_whole(cell)]
+            if separator != "\t" or len(loose) != width:
                 raise InputError(f"line {line} has {len(cells)} cells, but the table has {width} columns")
+            cells = loose
+        if skipped or len(cells) > width:
             cells = cells[skipped:width]
         if cells == names and not names[-1].isdigit():
             raise InputError(f"line {line} repeats the header; remove it")
         yield line, cells
+
+
+def _numbers_or_whole(cell: str) -> list[str]:
+    return cell.split() if ":" not in cell and all(map(is_value, cell.split())) else [cell]

@@ -11,18 +11,21 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfmcache.errors import InputError
-from tfmcache.streams.arff import read_arff
+from tfmcache.streams.arff import is_arff, read_arff
+from tfmcache.streams.cells import Category, is_missing, read_value, tidy
 from tfmcache.streams.delimited import read_delimited
-from tfmcache.streams.table import Batch, Note, ReadOptions
+from tfmcache.streams.formats import parsed
+from tfmcache.streams.records import is_json, is_libsvm, read_json_lines, read_libsvm
+from tfmcache.streams.table import SAMPLE_ROWS, Note, ReadOptions, Table, check_names, find_column
 from tfmcache.streams.target import Target
-from tfmcache.streams.values import RowEncoder
+from tfmcache.streams.values import Column, RowEncoder
 
 STANDARD_INPUT = "-"
 
@@ -33,9 +36,9 @@ class Chunk(NamedTuple):
 
 
 class StreamFile:
-    """Iterates once over the chunks of a CSV, TSV, ARFF or Parquet file, or of "-" for standard input.
+    """Iterates once over the chunks of a file, or of "-" for standard input.
 
-    `labels[code]` names each class read so far, and `note` is told of every guess about the file.
+    `target` names the label column and `labels[code]` each class so far. `note` is told of every guess.
     """
 
     def __init__(
@@ -43,19 +46,29 @@ class StreamFile:
     ) -> None:
         self.path, self._options = str(path), options or ReadOptions()
         self._note = note or logging.getLogger(__name__).warning
+        self.target: str | None = None
         self.labels: list[str] = []
+        self.absent = np.nan  # a column's value in the rows before it appears
         self.rows_read = 0
         self.fraction_read: float | None = None  # unknown for a pipe
 
     def __iter__(self) -> Iterator[Chunk]:
+        encoder = RowEncoder()
+        for features, y in self.raw_batches():
+            for x in encoder.learn_columns(features, y >= 0):
+                yield Chunk(x, y[: len(x)])
+                y = y[len(x) :]
+
+    def raw_batches(self) -> Iterator[tuple[dict[str, Column], np.ndarray]]:
+        """Each batch's features by name, as `RowEncoder` takes them, and its class codes."""
         name = "standard input" if self.path == STANDARD_INPUT else self.path
         try:
             with ExitStack() as stack:
                 if self.path == STANDARD_INPUT:
-                    yield from self._chunks(sys.stdin.buffer, 0, stack)
+                    yield from self._batches(sys.stdin.buffer, 0, stack)
                 else:
                     raw = stack.enter_context(open(self.path, "rb"))
-                    yield from self._chunks(raw, os.path.getsize(self.path) if raw.seekable() else 0, stack)
+                    yield from self._batches(raw, os.path.getsize(self.path) if raw.seekable() else 0, stack)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         except UnicodeError as error:
@@ -66,22 +79,34 @@ class StreamFile:
         except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{name}: the compressed file is damaged or cut short ({error})") from None
 
-    def _chunks(self, raw: Any, size: int, stack: ExitStack) -> Iterator[Chunk]:
-        batches, place = self._batches(raw, stack)
-        encoder, target = RowEncoder(), Target(self._note, place)
-        self.labels = target.classes.labels
-        for batch in batches:
-            y = target.codes(batch.labels, batch.lines)
+    def _batches(self, raw: Any, size: int, stack: ExitStack) -> Iterator[tuple[dict, np.ndarray]]:
+        table, options = self._table(raw, stack), self._options
+        check_names(table.names)
+        if len(table.names) < 2:
+            raise InputError("found fewer than two columns, for a feature and a label (see --separator)")
+        if not table.textual and any(
+            (options.separator, options.header, options.decimal, options.date_format)
+        ):
+            raise InputError("--separator, --header, --decimal and --date-format do not apply to this format")
+        self.target = name = find_column(table.names, options.target or table.names[-1])
+        target = Target(name, table, self._note)
+        self.labels, self.absent = target.classes.labels, table.absent
+        as_text = {find_column(table.names, column) for column in options.text}
+        batches = (
+            parsed(table.batches, {name, *as_text}, options, self._note) if table.textual else table.batches
+        )
+        for features, lines in batches:
+            y = target.codes(features.pop(name, [None] * len(lines)), lines)
             self.fraction_read = raw.tell() / size if size else None
             self.rows_read += len(y)
-            for x in encoder.learn_columns(batch.features, y >= 0):
-                yield Chunk(x, y[: len(x)])
-                y = y[len(x) :]
+            yield features | {key: _as_categories(features[key]) for key in as_text & features.keys()}, y
         if not self.rows_read:
             raise InputError("the file has no rows of data")
+        target.refuse_fractions(max(4, self.rows_read / 2))
 
-    def _batches(self, raw: Any, stack: ExitStack) -> tuple[Iterator[Batch], str]:
+    def _table(self, raw: Any, stack: ExitStack) -> Table:
         """The format is told by the content, so that pipes and odd extensions work."""
+        options = self._options
         buffered = raw if hasattr(raw, "peek") else io.BufferedReader(raw)
         start = buffered.peek(8)
         if start.startswith((b"PAR1", b"PK\x03\x04")) and not raw.seekable():
@@ -89,35 +114,53 @@ class StreamFile:
         if start.startswith(b"PAR1\x15"):
             from tfmcache.streams.parquet import read_parquet  # pyarrow is slow to import.
 
-            return read_parquet(buffered, self._options), "row"
+            return read_parquet(buffered)
         for magic, unpack in _UNPACKERS.items():
             if start.startswith(magic):
                 buffered = stack.enter_context(unpack(buffered))
-        text = io.TextIOWrapper(buffered, self._options.encoding, newline="")
+        text = io.TextIOWrapper(buffered, options.encoding, newline="")
         stack.callback(text.detach)  # Standard input is not ours to close.
-        head = []
-        for line in text:
+        head = list(islice(text, SAMPLE_ROWS))
+        while head and head[-1].lstrip()[:1] in "%" and (line := text.readline()):  # ARFF's long comments
             head.append(line)
-            if line.strip() and not line.lstrip().startswith("%"):
-                break
-        lines = chain(head, text)
-        if head and head[-1].lstrip().lower().startswith(("@relation", "@attribute")):
-            return read_arff(lines, self._options), "line"
-        return read_delimited(lines, self._options, self._note), "line"
+        if is_arff(head):
+            return read_arff(chain(head, text))
+        for fits, read in [(is_json, read_json_lines), (is_libsvm, read_libsvm)]:
+            if options.separator is None and options.header is None and fits(head):
+                return read(chain(head, text))
+        return read_delimited(head, text, options, self._note)
+
+
+def load_table(
+    path: str | Path, target: str | None = None, limit: int | None = None
+) -> tuple[dict[str, Column], np.ndarray]:
+    """The raw features by name, and the class codes, of the whole file or its first `limit` rows."""
+    stream, batches = StreamFile(path, ReadOptions(target)), []
+    for batch in stream.raw_batches():
+        batches.append(batch)
+        if limit is not None and stream.rows_read >= limit:
+            break
+    columns: dict[str, Column] = {}
+    for name in batches[-1][0]:
+        parts = [features.get(name, np.full(len(y), stream.absent)) for features, y in batches]
+        numeric = all(isinstance(part, np.ndarray) for part in parts)
+        columns[name] = (np.concatenate(parts) if numeric else list(chain(*parts)))[:limit]
+    return columns, np.concatenate([y for _, y in batches])[:limit]
 
 
 def load_arrays(path: str | Path, target: str | None = None, limit: int | None = None) -> Chunk:
-    """The whole file, or its first `limit` rows. Columns are in the natural order of their names."""
-    chunks, rows = [], 0
-    for x, y in StreamFile(path, ReadOptions(target)):
-        keep = len(y) if limit is None else limit - rows
-        chunks.append(Chunk(x[:keep], y[:keep]))
-        rows += len(chunks[-1].y)
-        if rows == limit:
-            break
-    width = chunks[-1].x.shape[1]
-    padded = [np.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=np.nan) for x, _ in chunks]
-    return Chunk(np.concatenate(padded), np.concatenate([y for _, y in chunks]))
+    """`load_table` as numbers. Columns are in the natural order of their names."""
+    columns, y = load_table(path, target, limit)
+    blocks = list(RowEncoder().learn_columns(columns, y >= 0))
+    width = blocks[-1].shape[1]
+    padded = [np.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=np.nan) for x in blocks]
+    return Chunk(np.concatenate(padded), y)
+
+
+def _as_categories(cells: Column) -> Column:
+    # A column of whole numbers turns to floats in a batch with a gap.
+    texts = (str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in cells)
+    return [None if is_missing(read_value(text)) else Category(tidy(text)) for text in texts]
 
 
 def _open_zip(raw: Any) -> Any:

@@ -3,16 +3,17 @@
 import datetime as dt
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tfmcache.errors import InputError
-from tfmcache.streams.cells import read_value
-from tfmcache.streams.table import Note
+from tfmcache.streams.cells import MISSING_TEXT, read_value
+from tfmcache.streams.table import SAMPLE_ROWS, FileBatch, Note, ReadOptions
 from tfmcache.streams.values import Column
 
 _GROUPING = {".": ", '\xa0\u202f", ",": ". '\xa0\u202f"}  # by decimal mark
@@ -28,11 +29,30 @@ _DECORATED_NUMBER = re.compile(
     rf"[-+($€£¥\s]*({_NUMBER['.'].pattern}|{_NUMBER[','].pattern})([-)%$€£¥]|\s[^\W\d]\S*)?\s*"
 )
 _ADDRESS = re.compile(r"\d+(\.\d+){3}")  # 192.168.100.200 is no proof of points between thousands.
-_AS_NAN = dict.fromkeys(["", "?", "NA", "N/A", "n/a", "null", "NULL"], "nan")
+_AS_NAN = dict.fromkeys(MISSING_TEXT, "nan")
 _DATE = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3\d{4}|\d\d?/\d\d?/\d\d"
     r"|[A-Za-z]{3,9} \d\d?,? \d{4})([ T,]+\d\d?:\d\d.*)?"
 )
+
+
+def parsed(
+    batches: Iterable[FileBatch], kept: set[str], options: ReadOptions, note: Note
+) -> Iterator[FileBatch]:
+    """The batches with their columns of text read as numbers or dates where they are, except those `kept`."""
+    readers: dict[str, TextColumn] = {}
+    usual_decimal = None
+    for columns, lines in batches:
+        texts = {name: cells for name, cells in columns.items() if type(cells) is tuple and name not in kept}
+        if not readers:
+            usual_decimal = decimal_mark(
+                c for cells in islice(texts.values(), 50) for c in cells[:SAMPLE_ROWS]
+            )
+        for name, cells in texts.items():
+            if name not in readers:
+                readers[name] = TextColumn(name, note, usual_decimal, options.decimal, options.date_format)
+            columns[name] = readers[name].read(cells, lines)
+        yield FileBatch(columns, lines)
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
@@ -56,6 +76,7 @@ class TextColumn:
     date_format: str | None = None
     _unit: tuple[str, str] | None = None  # before and after every number
     _dated: bool = False
+    _numbers_less_words: int = 0  # counts each batch's distinct cells
     _has_values: bool = False
     _first_word: tuple[int, str] | None = None
     _known_mixed: bool = False
@@ -63,6 +84,7 @@ class TextColumn:
     def read(self, cells: Sequence[str], lines: Sequence[int]) -> Column:
         if (numbers := self._plain_numbers(cells)) is not None:
             if not np.isnan(numbers).all():
+                self._numbers_less_words += len(numbers)
                 self._check_mixture({"": 0.0}, cells, lines)
             return numbers
         present = {}  # Each distinct cell is read once.
@@ -106,8 +128,9 @@ class TextColumn:
     def _numbers(self, distinct: list[str], cells: Sequence[str], lines: Sequence[int]) -> dict[str, Any]:
         """The cells that are numbers with a unit, thousands marks or a decimal comma."""
         parts = {cell: match for cell in distinct if (match := _WITH_UNIT.fullmatch(cell.strip()))}
-        if 2 * len(parts) < len(distinct) and not self._has_values:
-            return {}  # a column of text
+        self._numbers_less_words += 2 * len(parts) - len(distinct)
+        if self._numbers_less_words < 0:
+            return {}  # In a column of text, "1,000" is text too.
         if self._unit is None and distinct:
             units = {(match[1], match[3]) for match in parts.values()}
             self._unit = units.pop() if len(units) == 1 and len(parts) == len(distinct) else ("", "")

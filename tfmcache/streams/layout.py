@@ -1,48 +1,35 @@
-"""Where the table is in a delimited file: its separator, its header and its columns."""
+"""Where the table is in a delimited file: its header and its columns."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
+
+import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.streams.cells import read_value
 from tfmcache.streams.table import Note, ReadOptions
 
-Row = tuple[int, list[str]]  # line number, cells
+NumberedRow = tuple[int, list[str]]  # line number, cells
 
-_SEPARATORS = "\t;|,"  # The comma loses ties, because decimal commas also split every line evenly.
 _FORMATTED_VALUE = re.compile(r"[-+($€£ ]*\d[\d\s.,:/'-]*[%)$€£]?")
+_ORANGE_TYPE = re.compile(r"[cdst]|continuous|discrete|string|text|time|basket|")
+_ORANGE_ROLE = re.compile(r"(([cimw]|class|meta|ignore|weight|\w+=\S+)( +|$))*")
 _LONGEST_PREAMBLE = 50
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     names: list[str]
     first_line: int  # no data comes before this line
     row_names: bool  # each row starts with a cell that is no column
 
 
-def find_separator(lines: Sequence[str]) -> str:
-    """The separator that splits the most lines into the same number of cells."""
-    if hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's convention
-        return hint[1]
-
-    def even_lines(separator: str) -> int:
-        widths: Counter[int] = Counter()
-        with suppress(csv.Error):  # Reported with its line when the rows are read.
-            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
-                widths[len(row)] += len(row) > 1
-        return max(widths.values(), default=0)
-
-    best = max(_SEPARATORS, key=even_lines)
-    return " " if even_lines(" ") > 2 * even_lines(best) else best
-
-
-def find_layout(sample: Sequence[Row], options: ReadOptions, note: Note) -> Layout:
+def find_layout(sample: Sequence[NumberedRow], options: ReadOptions, note: Note) -> TableLayout:
     """`sample` is the first rows that are not blank."""
     rows = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
+    if options.header is None and _is_orange(dict(rows[:3])):
+        raise InputError("lines 2 and 3 hold Orange's column types and roles; remove them, or save as CSV")
     header = _find_header(rows, options, note)
     if header is not None:
         start, body = header, rows[header + 1 :]
@@ -62,7 +49,7 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, note: Note) -> Layo
     if header is None:
         if options.header is None:
             note(f"line {body[0][0]} looks like data, so the columns are named 1 to {width} (see --header)")
-        return Layout([str(i + 1) for i in range(width)], body[0][0], row_names=False)
+        return TableLayout([str(i + 1) for i in range(width)], body[0][0], row_names=False)
 
     line, names = rows[header]
     first_cells = [cells[0] for _, cells in body]
@@ -73,10 +60,17 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, note: Note) -> Layo
         note(f"line {line} has no name for the first column, so it is left out as row names")
         names, width = names[len(names) != width - 1 :], width - 1
     names = names[: max(width, _used_width(names))]
-    return Layout([name or str(i + 1) for i, name in enumerate(names)], body[0][0], row_names)
+    return TableLayout([name or str(i + 1) for i, name in enumerate(names)], body[0][0], row_names)
 
 
-def _find_header(rows: Sequence[Row], options: ReadOptions, note: Note) -> int | None:
+def _is_orange(lines: dict[int, list[str]]) -> bool:
+    types, roles = lines.get(2, [""]), lines.get(3, [""])
+    typed = any(types) and all(map(_ORANGE_TYPE.fullmatch, types))
+    marked = any(role.startswith(("class", "meta")) for role in roles)
+    return all(map(_ORANGE_ROLE.fullmatch, roles)) and typed + marked + ("" in roles) > 1
+
+
+def _find_header(rows: Sequence[NumberedRow], options: ReadOptions, note: Note) -> int | None:
     """The index in `rows` of the column names."""
     if options.header is not None:
         found = next((i for i, (line, _) in enumerate(rows) if line == options.header), None)
@@ -86,13 +80,13 @@ def _find_header(rows: Sequence[Row], options: ReadOptions, note: Note) -> int |
     body = [cells for _, cells in rows[len(rows) // 2 :]][:40]
     width = Counter(map(len, body)).most_common(1)[0][0]
     columns = list(zip(*(cells for cells in body if len(cells) == width), strict=True))
-    numeric = [sum(map(_is_value, column)) > sum(map(_is_word, column)) for column in columns]
+    numeric = [sum(map(is_value, column)) > sum(map(_is_word, column)) for column in columns]
     usual_cells = sum(map(any, columns))
 
     def has_words_for_numbers(cells: list[str]) -> bool:
         aligned = ["", *cells] if len(cells) == width - 1 else cells
         above_numbers = [cell for cell, is_numeric in zip(aligned, numeric, strict=False) if is_numeric]
-        return any(map(_is_word, above_numbers)) and not any(map(_is_value, cells))
+        return any(map(_is_word, above_numbers)) and not any(map(is_value, cells))
 
     # Above the data come sparse rows (titles, export details) and rows of names.
     named: list[int] = []
@@ -104,7 +98,7 @@ def _find_header(rows: Sequence[Row], options: ReadOptions, note: Note) -> int |
         elif sparse:
             continue
         elif not named and _stands_out(cells, [c for _, c in rows[i + 1 :] if c != cells], options.target):
-            if any(map(_is_value, cells)):
+            if any(map(is_value, cells)):
                 note(f"took line {rows[i][0]} for column names; if it is data, pass --header 0")
             return i
         else:
@@ -124,14 +118,26 @@ def _stands_out(cells: list[str], below: list[list[str]], target: str | None) ->
     """Whether a row is a header although it has numbers for names, or only text below it."""
     if len(cells) > 2 and cells[:-1] == [str(i) for i in range(len(cells) - 1)]:  # as pandas names columns
         return cells[-1] == str(len(cells) - 1) or all(row[-1] != cells[-1] for row in below)
-    words = [i for i, cell in enumerate(cells) if _is_word(cell)]
-    new = [i for i in words if all(row[i : i + 1] != [cells[i]] for row in below)]
-    if not any(map(_is_value, cells)):
-        return 2 * len(new) > len(words)
-    return new == words and any(i == _used_width(cells) - 1 or cells[i] == target for i in new)
+    columns = [[row[i] for row in below if i < len(row)] for i in range(len(cells))]
+    words = [(cell, column) for cell, column in zip(cells, columns, strict=True) if _is_word(cell)]
+    new = [cell for cell, column in words if cell not in column]
+    if not any(map(is_value, cells)):
+        # Identifiers and free text are new in every row, so only columns that repeat can tell.
+        telling = [(cell, column) for cell, column in words if 2 * len(set(column)) <= len(column)] or words
+        return 2 * sum(cell not in column for cell, column in telling) > len(telling)
+    if len(new) < len(words) or not {target, cells[_used_width(cells) - 1]} & {*new}:
+        return False
+    if any(all(map(is_value, filter(None, column))) for _, column in words):
+        return True
+    # The last word may just be a rare class, unless the numbers rise as years or wavelengths do.
+    numbers = [value for value in map(read_value, cells) if isinstance(value, float) and value == value]
+    steps = np.diff(numbers)
+    counts_up = len(steps) > 1 and np.allclose(steps, steps[0], rtol=0.1)
+    are_years = all(number in range(1900, 2100) for number in numbers)
+    return target in new or bool((steps > 0).all() and (counts_up or are_years or len(steps) > 9))
 
 
-def _is_value(cell: str) -> bool:
+def is_value(cell: str) -> bool:
     """A number or a date, however it is spelled."""
     value = read_value(cell)
     return bool(_FORMATTED_VALUE.fullmatch(cell)) if isinstance(value, str) else value == value

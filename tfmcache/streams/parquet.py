@@ -1,27 +1,37 @@
 """Parquet, a batch at a time."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tfmcache.errors import InputError
-from tfmcache.streams.table import Batch, ReadOptions, batch_rows, choose_target
+from tfmcache.streams.table import FileBatch, Table, batch_rows
 from tfmcache.streams.values import Column
 
 
-def read_parquet(source: IO[bytes], options: ReadOptions) -> Iterator[Batch]:
-    try:
+def read_parquet(source: IO[bytes]) -> Table:
+    with _reporting_damage():
         # With these two settings even a file that is one huge row group is read piece by piece.
         file = pq.ParquetFile(source, buffer_size=2**16, pre_buffer=False)
-        names = _column_names(file.schema_arrow)
-        target = choose_target(names, options.target)
+    names = _column_names(file.schema_arrow)
+
+    def batches() -> Iterator[FileBatch]:
         done = 0
-        for batch in file.iter_batches(batch_rows(len(names)), use_threads=False):
-            features = {name: _values(batch[name]) for name in names if name != target}
-            yield Batch(features, batch[target].to_pylist(), range(done + 1, done + len(batch) + 1))
-            done += len(batch)
+        with _reporting_damage():
+            for batch in file.iter_batches(batch_rows(len(names)), use_threads=False):
+                yield FileBatch({n: _values(batch[n]) for n in names}, range(done + 1, done + len(batch) + 1))
+                done += len(batch)
+
+    return Table(names, batches(), place="row")
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
     except pa.ArrowException as error:
         raise InputError(f"the Parquet file is damaged or cut short ({error})") from None
 
@@ -38,5 +48,5 @@ def _column_names(schema: pa.Schema) -> list[str]:
 
 def _values(column: pa.Array) -> Column:
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or column.type == pa.bool_():
-        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return column.to_numpy(zero_copy_only=False)
     return column.to_pylist()

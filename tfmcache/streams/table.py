@@ -1,6 +1,7 @@
 """What every file format is read into: named columns of raw values, a batch of rows at a time."""
 
 import difflib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tfmcache.limits import MAX_COLUMNS
 from tfmcache.streams.values import Column
 
 Note = Callable[[str], None]  # Tells the user of a decision that the file left open.
+SAMPLE_ROWS = 200  # from which a file's format and layout are worked out
 
 
 @dataclass(frozen=True)
@@ -35,35 +37,36 @@ class ReadOptions:
             raise InputError(f"{self.encoding!r} is no text encoding; try utf-8, utf-16 or cp1252") from None
 
 
-class Batch(NamedTuple):
-    features: dict[str, Column]
-    labels: Sequence[Any]  # None for no label
+class FileBatch(NamedTuple):
+    columns: dict[str, Column]
     lines: Sequence[int]  # where each row starts in the file
+
+
+class Table(NamedTuple):
+    names: list[str]  # the columns known at the start; the last is the default target
+    batches: Iterator[FileBatch]
+    textual: bool = False  # a column that comes as a tuple is text, which may spell numbers and dates
+    absent: float = math.nan  # a column's value in the rows before it appears
+    place: str = "line"
 
 
 def batch_rows(width: int) -> int:
     return max(256, min(8192, 2**17 // max(width, 1)))
 
 
-def transposed(rows: Iterable[tuple[int, Sequence[Any]]], width: int) -> Iterator[tuple[tuple, list[tuple]]]:
-    """Numbered rows to batches of (line numbers, columns)."""
+def transposed(rows: Iterable[tuple[int, Sequence[Any]]], names: Sequence[str]) -> Iterator[FileBatch]:
+    """Numbered rows to batches."""
     rows = iter(rows)
-    while batch := list(islice(rows, batch_rows(width))):
+    while batch := list(islice(rows, batch_rows(len(names)))):
         lines, cells = zip(*batch, strict=True)
-        yield lines, list(zip(*cells, strict=True))
+        yield FileBatch(dict(zip(names, zip(*cells, strict=True), strict=True)), lines)
 
 
-def choose_target(names: Sequence[str], target: str | None) -> str:
-    """Checks the column names, and returns the target's: the last unless one is asked for."""
-    if len(names) < 2:
-        raise InputError(
-            "found fewer than two columns, but a feature and a label are needed (see --separator)"
-        )
+def check_names(names: Sequence[str]) -> None:
     if len(names) - 1 > MAX_COLUMNS:
         raise InputError(f"{len(names) - 1:,} feature columns, and a stream holds at most {MAX_COLUMNS:,}")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"two columns are named {repeated[0]!r}; rename one")
-    return names[-1] if target is None else find_column(names, target)
 
 
 def find_column(names: Sequence[str], wanted: str) -> str:
