@@ -289,6 +289,12 @@ def test_quotes_in_unquoted_tsv_are_text(tmp_path, plain_rows):
 @pytest.mark.parametrize("gap", ["\t\t", "   ", " \t\t"])
 def test_blanks_typed_by_hand_separate_numbers(read, gap, rows):
     assert read("1.5\t2\t0\n" * rows + f"3{gap}4\t1\n")[0] == [[1.5, 2]] * rows + [[3, 4]]
+    assert read("1.5\t2\tu\n" * rows + f"3\t4{gap}v\n")[1][-1] == "v"
+
+
+def test_spaces_may_stand_for_a_tab_in_every_line(read):
+    assert read("1.5 2\tu\n3.5 -4\tv\n")[0] == [[1.5, 2], [3.5, -4]]
+    assert read("mass kg\ty\n1.5 kg\tu\n3.5 kg\tv\n")[0] == [[1.5], [3.5]]
 
 
 @pytest.mark.parametrize("separator", ",\t")

@@ -82,7 +82,7 @@ def evaluate(
     if not scores["scored"]:
         note(f"nothing was scored: no labelled row follows the warm-up of {scorecard.first_scored} rows")
     return scores | {
-        "ms_per_row": 1000 * seconds / scores["rows"],
+        "ms_per_row": 1000 * seconds / scorecard.rows,
         "unlabelled": unlabelled,
         "classes": stream.labels,
         "positive_class": None if positive is None else stream.labels[positive],

@@ -12,6 +12,7 @@ from tfmcache.streams.layout import NumberedRow, TableLayout, find_layout, is_va
 from tfmcache.streams.table import SAMPLE_ROWS, Note, ReadOptions, Table, transposed
 
 _SEPARATORS = "\t;|,"  # The comma loses ties, because decimal commas also split every line evenly.
+_SPACED_NUMBER = re.compile(r"\d\.\d+ [-+]?\d|\d  +\S")  # two cells, unlike "1 234" and "12.5 kg"
 
 
 def read_delimited(head: Sequence[str], rest: Iterable[str], options: ReadOptions, note: Note) -> Table:
@@ -21,9 +22,9 @@ def read_delimited(head: Sequence[str], rest: Iterable[str], options: ReadOption
     lines: Iterable[str] = chain(head, rest)
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    for ending in {";", ","} - {separator}:
+    for ending in set(";,|") - {separator}:
         if 2 * sum(line.endswith(ending) for line in filled) > len(filled):
-            lines = map(re.compile(rf"(?<!{ending}){ending}+(?=\s*$)").sub, repeat(""), lines)
+            lines = map(re.compile(rf"(?<![{ending}])[{ending}]+(?=\s*$)").sub, repeat(""), lines)
     quote = _find_quote(filled, separator)
     edge = re.escape(separator)
     if any(re.search(rf"(^|{edge}){quote}[^{quote}]*\\{quote}[^{quote}{edge}]", line) for line in filled):
@@ -40,8 +41,10 @@ def _find_separator(lines: Sequence[str]) -> str:
     """The separator that splits the most lines into the same number of cells."""
     if hint := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's convention
         return hint[1]
-    if len({len(line.split()) for line in lines}) == 1 < len({line.count("\t") for line in lines}):
-        return " "  # columns lined up with tabs
+    tabs = {line.count("\t") for line in lines}
+    lined_up = len(tabs) > 1 or (tabs != {0} and all(map(_SPACED_NUMBER.search, lines[1:] or lines)))
+    if lined_up and len({len(line.split()) for line in lines}) == 1:
+        return " "
 
     def even_lines(separator: str) -> int:
         widths: Counter[int] = Counter()
@@ -122,8 +125,8 @@ def _data_rows(rows: Iterable[NumberedRow], layout: TableLayout, separator: str)
         if line < first_line:
             continue
         if len(cells) < width or (len(cells) > width and _is_filled(cells[width:])):
-            # Typed by hand: a tab too many, or spaces for one. Only numbers are safe to split.
-            loose = [part for cell in cells for part in _numbers_or_whole(cell)]
+            # Typed by hand: a tab too many, or spaces for one. One space parts only numbers.
+            loose = [part for cell in cells for part in _parts(cell)]
             if separator != "\t" or len(loose) != width:
                 raise InputError(f"line {line} has {len(cells)} cells, but the table has {width} columns")
             cells = loose
@@ -134,5 +137,9 @@ def _data_rows(rows: Iterable[NumberedRow], layout: TableLayout, separator: str)
         yield line, cells
 
 
-def _numbers_or_whole(cell: str) -> list[str]:
-    return cell.split() if ":" not in cell and all(map(is_value, cell.split())) else [cell]
+def _parts(cell: str) -> list[str]:
+    return (
+        cell.split()
+        if ":" not in cell and all(map(is_value, cell.split()))
+        else re.split("  +", cell.strip())
+    )

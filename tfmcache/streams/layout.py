@@ -127,7 +127,7 @@ def _stands_out(cells: list[str], below: list[list[str]], target: str | None) ->
         return 2 * sum(cell not in column for cell, column in telling) > len(telling)
     if len(new) < len(words) or not {target, cells[_used_width(cells) - 1]} & {*new}:
         return False
-    if any(all(map(is_value, filter(None, column))) for _, column in words):
+    if any(sum(map(is_value, column)) > sum(map(_is_word, column)) for _, column in words):
         return True
     # The last word may just be a rare class, unless the numbers rise as years or wavelengths do.
     numbers = [value for value in map(read_value, cells) if isinstance(value, float) and value == value]
