@@ -44,6 +44,7 @@ class NanoTabStream(Model):
             "lateness": 2,
             "row": stages.row_width,
         }
+        self._layouts: dict[tuple[int, ...], Layout] = {}
         self.summary = summary.Summary(stages)
         self.heads = votes.VoteHeads(stages, situation)
         self.mixer = Mixer(stages, experts, mixer_inputs)
@@ -149,9 +150,13 @@ class NanoTabStream(Model):
 
     def _fields(self, state: State) -> Layout:
         """The layout that this state has."""
-        _, rows, width = map(int, state["long_values"].shape)
-        classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
-        return self.layout(int(state["centre"].shape[-1]), classes, rows)
+        columns, rows, width = key = tuple(
+            map(int, (state["centre"].shape[-1], *state["long_values"].shape[1:]))
+        )
+        if key not in self._layouts:
+            classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
+            self._layouts[key] = self.layout(columns, classes, rows)
+        return self._layouts[key]
 
     def _write(self, cells: Tensor, memory: Memory, fitted: Tensor | None) -> None:
         with torch.autocast(cells.device.type, enabled=False):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tfmcache.models.base import UNSEEN_LOGIT
 from tfmcache.models.config import NanoTabStreamConfig
-from tfmcache.models.nanotabstream.layers import Named, split
+from tfmcache.models.nanotabstream.layers import Named, column, split
 from tfmcache.models.nanotabstream.regression import fit_softmax
 from tfmcache.models.nanotabstream.rows import LAST, coordinates, soft_bins
 from tfmcache.models.state import Field, Layout, State, table
@@ -70,9 +70,10 @@ def fit(
         """Features (streams, width, slots), their places among the coefficients, and their penalties."""
         if part != "bins":
             return history[part].mT[stream, taken], places[part][taken], penalty.gather(1, taken)
-        bins = soft_bins(*(history[name].mT[stream, taken] for name in ("position", "present")), config.bins)
+        position, present = (history[name].mT[stream, taken, None] for name in ("position", "present"))
+        bins = soft_bins(position, present, column(device, *range(config.bins)))
         place = places[part].view(columns, -1)[taken].flatten(1)
-        return bins.mT.flatten(1, 2), place, penalty.gather(1, taken).repeat_interleave(config.bins, 1)
+        return bins.flatten(1, 2), place, penalty.gather(1, taken).repeat_interleave(config.bins, 1)
 
     def whole(part: str, features: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
         return features, places[part].expand(streams, -1), weights.new_full(features.shape[:2], penalty)

@@ -20,7 +20,7 @@ def fit_softmax(
     counts = (labels * weights).sum(-1, keepdim=True)
     absent = (labels.sum(-1, keepdim=True) == 0) * UNSEEN_LOGIT
     with torch.no_grad():
-        hessian = CURVATURE * (features * weights) @ features.mT + penalty[:, 0].diag_embed()
+        hessian = (features * (CURVATURE * weights)) @ features.mT + penalty[:, 0].diag_embed()
         # The relative jitter keeps the matrix positive definite in float32 when columns are copies.
         hessian.diagonal(dim1=1, dim2=2).mul_(1.001)
         preconditioner = torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)

@@ -53,7 +53,8 @@ def describe(config: NanoTabStreamConfig, cells: Tensor, fields: Layout, memory:
     z, rank, present = cells.unbind(2)
     linear = SOFT_LIMIT * (z / SOFT_LIMIT).tanh()
     level = LINEAR_SHARE * linear + RANK_SHARE * rank
-    bins = soft_bins(bin_position(rank, config.bins), present, config.bins)
+    middles = torch.arange(config.bins, device=z.device).float()
+    bins = soft_bins(bin_position(rank, config.bins)[..., None], present[..., None], middles)
     rows = {"present": present, "linear": linear, "level": level, "bins": bins}
     if "lags" in fields:
         rows |= _look_back(linear, present, fields["lags"], memory)
@@ -71,9 +72,8 @@ def bin_position(rank: Tensor, bins: int) -> Tensor:
     return (rank * bins + (bins - 1) / 2).clamp(0, bins - 1)
 
 
-def soft_bins(position: Tensor, present: Tensor, bins: int) -> Tensor:
-    middles = torch.arange(bins, device=position.device).float()
-    return (present[..., None] - (position[..., None] - middles).abs()).relu()
+def soft_bins(position: Tensor, present: Tensor, middles: Tensor) -> Tensor:
+    return (present - (position - middles).abs()).relu()
 
 
 def traits(rows: Named, labels: Tensor) -> Tensor:
