@@ -58,3 +58,10 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         write_atomically(path, b"new")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_setting_from_a_newer_release_asks_for_an_upgrade(tmp_path):
+    header = {"config": {"nanotabstream": {"new_stage": True}}, "training": {}}
+    (path := tmp_path / "new").write_bytes(tensorfile.pack("checkpoint", 2, {}, header))
+    with pytest.raises(InputError, match=r"new_stage.*upgrade"):
+        load_checkpoint(path)

@@ -35,6 +35,7 @@ REMOVES = {
 VARIANTS = {name: {name: False} for name in SWITCHES} | {
     "one expert": dict.fromkeys(SWITCHES, False) | {"class_shares": True},
     "votes alone": dict.fromkeys(SWITCHES, False) | {"long_votes": True, "recent_votes": True},
+    "late records": {"late_records": True, "break_ties": True},
     "other sizes": {"bins": 5, "top_columns": 2, "horizons": [4, 9], "lag_rows": 5, "recent_rows": 7},
 }
 

@@ -26,7 +26,8 @@ class NanoTabStream(Model):
         self.stages = stages = config.nanotabstream
         self.fits = list(fits.terms(stages))
         self.is_surprised = stages.surprise and bool(self.fits)
-        experts = votes.experts(stages) | {
+        experts: dict[str, Axis] = {
+            **votes.experts(stages),
             "fits": self.fits,
             "neighbours": row_stage.NEIGHBOURS * stages.probe,
             "last_labels": list(row_stage.LAG_AGES) * stages.last_labels,
@@ -105,9 +106,8 @@ class NanoTabStream(Model):
             inputs["row"], answers = self.heads(rows, parts, inputs, rings, fields, memory)
             if sharp := [vote for name, vote in answers.items() if name.endswith("concentration")]:
                 inputs["concentration"] = (torch.cat(sharp, 2).flatten(2) + 1e-4).log()
-            counts = fields["long_values"].split(memory.ages("long_values").sign() @ rings["long_values"])[
-                "labels"
-            ]
+            totals = memory.ages("long_values").sign() @ rings["long_values"]
+            counts = fields["long_values"].split(totals)["labels"]
             if stages.class_shares:
                 shares = counts / counts.sum(-1, keepdim=True).clamp_min(1)
                 answers["class_shares"] = shares.expand(-1, count, -1)[:, :, None]
@@ -150,10 +150,8 @@ class NanoTabStream(Model):
 
     def _fields(self, state: State) -> Layout:
         """The layout that this state has."""
-        columns, rows, width = key = tuple(
-            map(int, (state["centre"].shape[-1], *state["long_values"].shape[1:]))
-        )
-        if key not in self._layouts:
+        columns, (_, rows, width) = int(state["centre"].shape[-1]), map(int, state["long_values"].shape)
+        if (key := (columns, rows, width)) not in self._layouts:
             classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
             self._layouts[key] = self.layout(columns, classes, rows)
         return self._layouts[key]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -63,10 +64,10 @@ class Dense(nn.Linear):
 
 
 class Network(nn.Sequential):
-    """Runs on a matrix: a traced graph would otherwise reshape around every layer."""
+    """Starts with a Dense. Runs on a matrix: a traced graph would otherwise reshape around every layer."""
 
     def forward(self, x: Tensor | Named) -> Tensor:
-        x = next(iter(self)).join(x)
+        x = cast(Dense, self[0]).join(x)
         return super().forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
@@ -86,15 +87,17 @@ def mlp(
 def copy_by_name(source: nn.Module, target: nn.Module) -> None:
     """Outputs that both have keep their weights, and give new inputs none. The rest stays as initialised.
 
-    Every module with parameters of its own names their axes in `axes`, outputs first.
+    A module may name the axes of its own parameters in `axes`, outputs first. Others count by position.
     """
 
     def parameters(model: nn.Module) -> dict[str, tuple[Tensor, list[list[str]]]]:
-        return {
-            f"{path}.{name}": (parameter, [names(axis) for axis in vars(module)["axes"][name]])
-            for path, module in model.named_modules()
-            for name, parameter in module.named_parameters(recurse=False)
-        }
+        found = {}
+        for path, module in model.named_modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                weights = torch.atleast_1d(parameter)
+                axes = vars(module).get("axes", {}).get(name, weights.shape)
+                found[f"{path}.{name}"] = weights, [names(axis) for axis in axes]
+        return found
 
     sources, targets = parameters(source), parameters(target)
     for path in sources.keys() & targets.keys():

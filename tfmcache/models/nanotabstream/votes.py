@@ -245,7 +245,7 @@ class VoteHeads(nn.Module):
         cells = torch.cat([cells, looked_up["relevance"]], -1)
 
         # Each head's metric becomes a query, (streams, rows, heads, key width).
-        votes = {}
+        votes: Named = {}
         if config.long_votes:
             terms = self.long(cells, row, rows["present"])
             queries = _queries(terms, parts, ["level"], _key_fits(config, "long"))
