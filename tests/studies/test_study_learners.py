@@ -13,7 +13,7 @@ from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Task
 from tfmcache.evaluation.learners.memories import Cure, DualFifo, Example, Fifo
 from tfmcache.evaluation.learners.reencoding import Reencoding, Selector, SizeVote
-from tfmcache.evaluation.learners.registry import find_recipe
+from tfmcache.evaluation.learners.registry import find_learner
 from tfmcache.evaluation.learners.simple import CosineVote
 from tfmcache.evaluation.prequential import prequential, task_of
 
@@ -49,7 +49,7 @@ def hits(learner, stream):
 def test_each_peer_learns_a_threshold(name, package, options):
     pytest.importorskip(package)
     stream = threshold_stream(400)
-    learner = find_recipe(name, options).build(task_of(stream))
+    learner = find_learner(name, options).build(task_of(stream))
     assert hits(learner, stream)[250:].mean() > 0.85
 
 
@@ -59,7 +59,7 @@ def test_moa_is_told_which_columns_are_nominal():
     codes = np.random.default_rng(0).integers(12, size=300)
     stream = Stream("parity", codes[:, None].astype(float), codes % 2, nominal={0: 12})
     told, untold = (
-        hits(find_recipe("hat").build(task_of(version)), version)[100:].mean()
+        hits(find_learner("hat").build(task_of(version)), version)[100:].mean()
         for version in (stream, replace(stream, nominal={}))
     )
     assert told > 0.95 and untold < 0.8
@@ -68,7 +68,7 @@ def test_moa_is_told_which_columns_are_nominal():
 @needs_java
 def test_where_moa_gives_no_answer_the_class_frequencies_do(monkeypatch):
     pytest.importorskip("capymoa")
-    learner = find_recipe("hat").build(Task(columns=1, classes=2))
+    learner = find_learner("hat").build(Task(columns=1, classes=2))
     for label in (0, 1, 1, 1):
         learner.learn(np.zeros(1), label)
     monkeypatch.setattr(learner.model, "predict_proba", lambda instance: None)
@@ -79,7 +79,7 @@ def test_where_moa_gives_no_answer_the_class_frequencies_do(monkeypatch):
 def test_naive_bayes_reads_words(kind):
     texts = ["Win a prize now", "see you at home", "a PRIZE, win", "home soon, see"] * 10
     stream = Stream.encode("texts", pd.DataFrame({"body": texts}), [1, 0] * 20)
-    assert hits(find_recipe("naive_bayes", {"kind": kind}).build(task_of(stream)), stream)[10:].all()
+    assert hits(find_learner("naive_bayes", {"kind": kind}).build(task_of(stream)), stream)[10:].all()
 
 
 def test_the_drift_gate_speeds_up_recovery():
@@ -155,7 +155,7 @@ def test_drift_resilient_tabpfn_is_told_each_rows_time(monkeypatch):
     model = mock.Mock(classes_=[0, 1], predict_proba=mock.Mock(return_value=[[0.5, 0.5]]))
     monkeypatch.setitem(sys.modules, "tabpfn.best_models", mock.Mock(get_best_tabpfn=lambda *_, **__: model))
     stream = Stream("cycle", np.zeros((9, 1)), np.arange(9) % 2)
-    prequential(find_recipe("dr_tabpfn", {"budget": 3}).build(task_of(stream, delay=2)), stream, delay=2)
+    prequential(find_learner("dr_tabpfn", {"budget": 3}).build(task_of(stream, delay=2)), stream, delay=2)
     calls = (model.fit.call_args, model.predict_proba.call_args)
     assert [call.kwargs["additional_x"]["dist_shift_domain"].tolist() for call in calls] == [[3, 4, 5], [8]]
 
@@ -165,7 +165,7 @@ def test_tabfm_goes_to_a_gpu_unless_told_otherwise(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     for options in ({}, {"device": "cuda:1"}, {"device": "cpu"}):
-        find_recipe("tabfm", options).build(Task(columns=1, classes=2))
+        find_learner("tabfm", options).build(Task(columns=1, classes=2))
     loads = tabfm.tabfm_v1_0_0_pytorch.load.call_args_list
     assert [load.kwargs["device"] for load in loads] == ["cuda:0", "cuda:1", "cpu"]
 

@@ -9,7 +9,7 @@ import torch
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import Stream, load_stream
-from tfmcache.evaluation.learners.registry import find_recipe
+from tfmcache.evaluation.learners.registry import find_learner
 from tfmcache.evaluation.prequential import prequential, task_of
 from tfmcache.evaluation.studies import Study, run_study
 from tfmcache.models import build_model
@@ -25,7 +25,7 @@ def save_tiny(path, mask="sliding", seed=0):
 
 
 def answers(name, stream, delay=0, **options):
-    learner = find_recipe(name, options).build(task_of(stream, delay))
+    learner = find_learner(name, options).build(task_of(stream, delay))
     return prequential(learner, stream, delay)["probabilities"]
 
 
@@ -47,7 +47,7 @@ def test_the_device_reaches_the_model(name):
 def test_the_vote_on_representations_reads_the_models_rows(tiny_checkpoint):
     stream, checkpoint = load_stream("val_lattice", limit=60), str(tiny_checkpoint("nanotabicl"))
     stream = Stream("sides", np.sign(stream.x[:, :1] - 4.5), (stream.x[:, 0] > 4.5).astype(int))
-    learner = find_recipe("representation_vote", {"checkpoint": checkpoint}).build(task_of(stream))
+    learner = find_learner("representation_vote", {"checkpoint": checkpoint}).build(task_of(stream))
     assert (prequential(learner, stream, delay=2)["probabilities"].argmax(1) == stream.y)[30:].mean() > 0.9
     assert learner.vote.x.shape[1] == 2 * 16  # summary tokens by width
     with pytest.raises(InputError, match="no module"):
@@ -56,7 +56,7 @@ def test_the_vote_on_representations_reads_the_models_rows(tiny_checkpoint):
 
 def test_reencoding_serves_the_shipped_checkpoint():
     stream = load_stream("sine", limit=200)
-    trace = prequential(find_recipe("reencode").build(task_of(stream)), stream, queries=40)
+    trace = prequential(find_learner("reencode").build(task_of(stream)), stream, queries=40)
     assert (trace["probabilities"].argmax(1) == stream.y)[120:].mean() > 0.7
 
 

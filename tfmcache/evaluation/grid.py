@@ -41,16 +41,13 @@ class Job(NamedTuple):
     redo: bool = False
 
 
-def digest(identity: Any) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
-
-
 def run_jobs(jobs: Sequence[Job], folder: Path) -> pd.DataFrame:
     """One table row per measurement of each job, whether it ran now or was kept in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     rows: list[dict[str, Any]] = []
     for job in (progress := tqdm(jobs, unit="cell", disable=None)):
-        path = folder / f"{digest(job.identity)}.npz"
+        digest = hashlib.sha256(json.dumps(job.identity, sort_keys=True).encode()).hexdigest()
+        path = folder / f"{digest[:20]}.npz"
         if job.run and (job.redo or not path.exists()):
             progress.set_postfix(job.axes)
             np.savez_compressed(content := io.BytesIO(), **job.run())

@@ -4,16 +4,14 @@ import subprocess
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from filelock import FileLock
 
 from tfmcache.cli import Parser
 from tfmcache.errors import InputError
-from tfmcache.evaluation.grid import Job, digest, run_jobs
+from tfmcache.evaluation.grid import Job, run_jobs
 from tfmcache.evaluation.reports import Reports, write_reports
 from tfmcache.overrides import unknown
 
@@ -26,13 +24,6 @@ REQUIREMENTS = {
     "tabpfn.best_models": "automl/Drift-Resilient_TabPFN from GitHub",
     "tabfm": "tabfm[pytorch]",
 }
-
-
-def split_override(argument: str) -> tuple[str, str]:
-    key, equals, value = argument.lstrip("-").partition("=")
-    if not equals:
-        raise InputError(f"expected key=value, got '{argument}'")
-    return key, value
 
 
 def experiment_parser(kind: str, configs: Path) -> Parser:
@@ -59,12 +50,11 @@ class Training:
 
     def __init__(self, arguments: Sequence[str], out: Path) -> None:
         from tfmcache.training.config import load_config
+        from tfmcache.training.run import run_name
 
         self.config = load_config(arguments)
-        self.identity: dict[str, Any] = {
-            k: v for k, v in asdict(self.config).items() if k not in ("out", "wandb_project")
-        }
-        self.folder = out / "models" / digest(self.identity)
+        self.identity = run_name(self.config)
+        self.folder = out / "models" / self.identity
         self.arguments = [*arguments, f"out={self.folder}"]
         self.finished = False
 

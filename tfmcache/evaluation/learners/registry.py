@@ -12,7 +12,7 @@ from tfmcache.overrides import unknown
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LearnerSpec:
     """A constructor's import path, and the options that it gets after the task."""
 
     path: str
@@ -33,7 +33,7 @@ class Recipe:
     def wants_checkpoint(self) -> bool:
         return self.takes("checkpoint") and not self.options.get("checkpoint")
 
-    def with_options(self, **options: Any) -> "Recipe":
+    def with_options(self, **options: Any) -> "LearnerSpec":
         try:
             inspect.signature(self.constructor).bind(None, **self.options | options)
         except TypeError as error:
@@ -50,11 +50,11 @@ class Recipe:
         return learner
 
 
-def _builtin(title: str, path: str, **options: Any) -> Recipe:
-    return Recipe(f"{__package__}.{path}", options, title)
+def _builtin(title: str, path: str, **options: Any) -> LearnerSpec:
+    return LearnerSpec(f"{__package__}.{path}", options, title)
 
 
-def _reencoding(title: str, estimator: str, wrapper: str = "Reencoding", **options: Any) -> Recipe:
+def _reencoding(title: str, estimator: str, wrapper: str = "Reencoding", **options: Any) -> LearnerSpec:
     return _builtin(title, f"reencoding:{wrapper}", estimator=estimator, **options)
 
 
@@ -98,10 +98,10 @@ LEARNERS = {
 }
 
 
-def find_recipe(name: str, options: Mapping[str, Any] | None = None) -> Recipe:
+def find_learner(name: str, options: Mapping[str, Any] | None = None) -> LearnerSpec:
     """A built-in learner or `package.module:Class`. With the option `learner`, a variant of that one."""
     options = dict(options or {})
     name = options.pop("learner", name)
     if name not in LEARNERS and ":" not in name:
         raise unknown("learner", name, [*LEARNERS, "module:Class"])
-    return LEARNERS.get(name, Recipe(name)).with_options(**options)
+    return LEARNERS.get(name, LearnerSpec(name)).with_options(**options)

@@ -11,7 +11,7 @@ from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.grid import Result
 from tfmcache.evaluation.learners import Learner, Task
-from tfmcache.evaluation.learners.registry import Recipe
+from tfmcache.evaluation.learners.registry import LearnerSpec
 from tfmcache.evaluation.prequential import prequential
 from tfmcache.evaluation.studies.measures import WINDOW
 
@@ -19,17 +19,17 @@ LATTICE_SIDE = 32
 SHOWN_ROWS = 100  # the newest labelled rows, drawn over a boundary
 
 
-def score(recipe: Recipe, task: Task, stream: Stream, queries: int) -> Result:
-    return prequential(recipe.build(task), stream, task.delay, queries)
+def score(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Result:
+    return prequential(spec.build(task), stream, task.delay, queries)
 
 
-def weigh(recipe: Recipe, task: Task, stream: Stream, queries: int) -> Result:
+def weigh(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Result:
     """Also notes resident memory. In a new process, since memory that other cells freed would hide growth."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_weighed, recipe, task, stream, queries).result()
+        return process.submit(_weighed, spec, task, stream, queries).result()
 
 
-def _weighed(recipe: Recipe, task: Task, stream: Stream, queries: int) -> Result:
+def _weighed(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Result:
     import psutil
 
     resident = [(0, 0)]  # rows done and bytes, once in each window
@@ -38,13 +38,13 @@ def _weighed(recipe: Recipe, task: Task, stream: Stream, queries: int) -> Result
         if done // WINDOW > resident[-1][0] // WINDOW:
             resident.append((done, psutil.Process().memory_info().rss))
 
-    trace = prequential(recipe.build(task), stream, task.delay, queries, watch)
+    trace = prequential(spec.build(task), stream, task.delay, queries, watch)
     return {**trace, "resident": np.array(resident)[1:]}
 
 
-def probe(recipe: Recipe, task: Task, stream: Stream, rows: Sequence[int]) -> Result:
+def probe(spec: LearnerSpec, task: Task, stream: Stream, rows: Sequence[int]) -> Result:
     """Teach up to each of `rows`, then ask about a lattice whose other columns sit at their median."""
-    if not isinstance(learner := recipe.build(task), Learner):
+    if not isinstance(learner := spec.build(task), Learner):
         raise InputError("a replayed learner cannot be probed; use its row-by-row form")
     if stream.x.shape[1] < 2 or max(rows) > len(stream.y):
         raise InputError(f"probes need two columns and {max(rows)} rows; {stream.name} is {stream.x.shape}")

@@ -2,28 +2,26 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_origin
+from typing import Any
 
 import pandas as pd
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from omegaconf import OmegaConf
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.datasets.validation import GROUPS
 from tfmcache.evaluation.grid import Axes, Job, Measurement, Result, product
-from tfmcache.evaluation.learners.registry import Recipe, find_recipe
+from tfmcache.evaluation.learners.registry import LearnerSpec, find_learner
 from tfmcache.evaluation.metrics import WARMUP_ROWS
 from tfmcache.evaluation.prequential import task_of
 from tfmcache.evaluation.reports import check_reports
 from tfmcache.evaluation.runner import Training, experiment_parser, run_experiment
 from tfmcache.evaluation.studies import passes
 from tfmcache.evaluation.studies.measures import MEASURES, Pass, probed_points
-from tfmcache.overrides import unknown
+from tfmcache.overrides import parse_overrides, unknown
 
 PASS_AXES = ("delay", "queries", "shuffle", "nominal", "seed")
 DOCS_FOLDERS = {"md": "results", "png": "figures"}
@@ -86,12 +84,12 @@ class Study:
 
     def jobs(self) -> list[Job]:
         """One for each pass of a learner over a stream. All are checked before the first one runs."""
-        recipes = {name: find_recipe(name, self.options.get(name, {})) for name in self.learners}
+        specs = {name: find_learner(name, self.options.get(name, {})) for name in self.learners}
         for option in self.vary:
-            if not any(recipe.takes(option) for recipe in recipes.values()):
-                raise InputError(f"none of {', '.join(recipes)} takes the option {option!r}")
-        if self.models and not any(recipe.wants_checkpoint for recipe in recipes.values()):
-            raise InputError(f"none of {', '.join(recipes)} takes the checkpoint of a trained model")
+            if not any(spec.takes(option) for spec in specs.values()):
+                raise InputError(f"none of {', '.join(specs)} takes the option {option!r}")
+        if self.models and not any(spec.wants_checkpoint for spec in specs.values()):
+            raise InputError(f"none of {', '.join(specs)} takes the checkpoint of a trained model")
         trainings = {
             (model, seed): Training([f"seed={seed}", *self.train, *arguments], Path(self.out))
             for model, arguments in self.models.items()
@@ -99,22 +97,22 @@ class Study:
         }
         jobs = []
         for stream in (load_stream(name, self.data, self.limit, self.arrivals) for name in self.streams):
-            for learner, recipe in recipes.items():
-                axes = {"model": list(self.models)} if self.models and recipe.wants_checkpoint else {}
+            for learner, spec in specs.items():
+                axes = {"model": list(self.models)} if self.models and spec.wants_checkpoint else {}
                 axes |= {name: getattr(self, name) for name in PASS_AXES}
-                axes |= {option: values for option, values in self.vary.items() if recipe.takes(option)}
+                axes |= {option: values for option, values in self.vary.items() if spec.takes(option)}
                 for cell in product(learner=[learner], stream=[stream.name], **axes):
                     training = trainings.get((cell.get("model", ""), cell["seed"]))
-                    jobs.append(self._job(cell, recipe, stream, training))
+                    jobs.append(self._job(cell, spec, stream, training))
         return jobs
 
-    def _job(self, cell: Axes, recipe: Recipe, stream: Stream, training: Training | None) -> Job:
-        given = {"checkpoint": self.checkpoint} if self.checkpoint and recipe.wants_checkpoint else {}
-        recipe = recipe.with_options(**given | {key: cell[key] for key in self.vary if key in cell})
+    def _job(self, cell: Axes, spec: LearnerSpec, stream: Stream, training: Training | None) -> Job:
+        given = {"checkpoint": self.checkpoint} if self.checkpoint and spec.wants_checkpoint else {}
+        spec = spec.with_options(**given | {key: cell[key] for key in self.vary if key in cell})
         weighs = "growth" in self.measures
 
         def run() -> Result:
-            trained = recipe.with_options(checkpoint=str(training.checkpoint())) if training else recipe
+            trained = spec.with_options(checkpoint=str(training.checkpoint())) if training else spec
             seen = stream if cell["nominal"] else replace(stream, nominal={})
             seen = seen.shuffled(cell["shuffle"], cell["seed"]) if cell["shuffle"] else seen
             task = task_of(seen, cell["delay"], cell["seed"])
@@ -123,10 +121,10 @@ class Study:
             return (passes.weigh if weighs else passes.score)(trained, task, seen, cell["queries"])
 
         # Contents stand for names: a changed file runs again, and a moved one does not.
-        options = dict(recipe.options)
+        options = dict(spec.options)
         if training or "checkpoint" in options:
             options["checkpoint"] = training.identity if training else _fingerprint(options["checkpoint"])
-        identity = [recipe.path, options, stream.digest, self.probes, weighs, *map(cell.get, PASS_AXES)]
+        identity = [spec.path, options, stream.digest, self.probes, weighs, *map(cell.get, PASS_AXES)]
         redo = cell["learner"] in self.redo
         may_run = redo or self.only is None or cell["learner"] in self.only
         measure = probed_points if self.probes else partial(self._measure, cell, stream)
@@ -144,28 +142,8 @@ def _fingerprint(checkpoint: str | None) -> str:
     return load_checkpoint(checkpoint).fingerprint
 
 
-def _listed(settings: DictConfig) -> DictConfig:
-    """Let `delay=100` stand for `delay=[100]`."""
-    lists = {"only"} | {entry.name for entry in fields(Study) if get_origin(entry.type) is list}
-    if isinstance(varied := settings.get("vary"), DictConfig):
-        lists |= {f"vary.{option!s}" for option in varied}
-    for name in lists:
-        if isinstance(value := OmegaConf.select(settings, name), str | int | float):
-            OmegaConf.update(settings, name, [value], merge=False)
-    return settings
-
-
 def load_study(path: Path, overrides: Sequence[str] = ()) -> Study:
-    """The YAML file at `path`, then `key=value` overrides."""
-    if bare := [override for override in overrides if "=" not in override]:
-        raise InputError(f"expected key=value, got {bare[0]!r}")
-    try:
-        layers = (OmegaConf.load(path), OmegaConf.from_dotlist(list(overrides)))
-        merged = OmegaConf.merge(Study, *(_listed(cast(DictConfig, layer)) for layer in layers))
-        return cast(Study, OmegaConf.to_object(merged))
-    except (OmegaConfBaseException, YAMLError) as error:
-        key = getattr(error, "full_key", None) or path
-        raise InputError(f"{key}: {str(error).splitlines()[0]}") from error
+    return parse_overrides(Study, [f"config={path}", *overrides])
 
 
 def run_study(study: Study, name: str) -> pd.DataFrame:

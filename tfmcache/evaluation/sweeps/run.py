@@ -11,10 +11,10 @@ import yaml
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.grid import Axes, Job, product
-from tfmcache.evaluation.runner import experiment_parser, run_experiment, split_override
+from tfmcache.evaluation.runner import experiment_parser, run_experiment
 from tfmcache.evaluation.sweeps.dashboard import REPORTS
 from tfmcache.evaluation.sweeps.programs import PROGRAMS
-from tfmcache.overrides import unknown
+from tfmcache.overrides import split_override, unknown
 
 DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 MACROS = {"${args}": "--", "${args_no_hyphens}": ""}  # and what each puts before key=value

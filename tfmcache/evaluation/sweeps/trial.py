@@ -17,10 +17,10 @@ from tfmcache.evaluation.datasets import load_stream
 from tfmcache.evaluation.learners.cached import Replayed
 from tfmcache.evaluation.metrics import WARMUP_ROWS
 from tfmcache.evaluation.prequential import prequential, task_of
-from tfmcache.evaluation.runner import Training, split_override
+from tfmcache.evaluation.runner import Training
 from tfmcache.evaluation.studies.measures import Pass, scores
 from tfmcache.models import build_model
-from tfmcache.overrides import parse_overrides
+from tfmcache.overrides import parse_overrides, split_override
 from tfmcache.tracking import start_run
 from tfmcache.training.config import load_config
 
