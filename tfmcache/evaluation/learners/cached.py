@@ -26,7 +26,7 @@ class Rows(Learner):
     ) -> None:
         from tfmcache.serving.stream import CachedStream
 
-        self.stream, self.delay = CachedStream(checkpoint, budget=budget, device=device), task.delay
+        self.stream, self.delay = CachedStream(checkpoint, budget=budget, device=device), task.delay or None
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         return self.stream.predict(x, gap=self.delay)
@@ -45,8 +45,7 @@ class Classifier(Dicts):
     ) -> None:
         from tfmcache import StreamClassifier
 
-        delay = {"delay": task.delay} if task.delay else {}
-        super().__init__(task, StreamClassifier(checkpoint, budget, device=device, **delay))
+        super().__init__(task, StreamClassifier(checkpoint, budget, task.delay or None, device))
 
 
 class Replayed(Replayer):

@@ -59,7 +59,7 @@ def _reencoding(title: str, estimator: str, wrapper: str = "Reencoding", **optio
 
 
 IN_CONTEXT = "tfmcache.serving.reencode:InContextClassifier"
-OURS: dict[str, Any] = {"checkpoint": None, "device": None}
+OURS: dict[str, Any] = {"checkpoint": None, "device": None, "skim": True}
 HERE = f"{__package__}.reencoding"
 
 LEARNERS = {
