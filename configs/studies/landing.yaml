@@ -3,7 +3,7 @@ learners: [tfmcache_dicts, logistic]
 streams: [flights]
 limit: 16000
 arrivals: true
-vary: {lr: [0.03, 0.1, 0.3]}
+vary: {lr: [0.1, 0.3, 1.0]}
 warmup: 2000
 reports:
   landing: {kind: summary, metrics: [roc_auc, log_loss, accuracy]}

@@ -69,6 +69,12 @@ def test_any_file_in_the_folder_is_a_stream(tmp_path):
     assert stream.y.tolist() == [0, 1, 0]
 
 
+def test_a_files_rows_keep_their_names_and_text(tmp_path):
+    (tmp_path / "mine.csv").write_text("size,note,class\n1.5,call me now,spam\n2.5,see you,ham\n")
+    rows = [({"size": 1.5, "note": "call me now"}, 0), ({"size": 2.5, "note": "see you"}, 1)]
+    assert list(load_stream("mine", tmp_path).rows()) == rows
+
+
 def test_a_missing_stream_says_where_to_get_it(tmp_path):
     with pytest.raises(InputError, match=r"rialto\.csv.*USP"):
         load_stream("rialto", tmp_path)

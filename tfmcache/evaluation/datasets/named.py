@@ -12,7 +12,7 @@ import pandas as pd
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets.stream import Stream
 from tfmcache.evaluation.datasets.validation import RETURNS, SUITE, Labelled
-from tfmcache.streams.files import load_arrays
+from tfmcache.streams.files import load_table
 
 SUFFIXES = (".csv.gz", ".csv", ".arff")
 USP = "the USP data stream repository (https://sites.google.com/view/uspdsrepository)"
@@ -161,10 +161,12 @@ def _arrivals(name: str, folder: str | Path | None, rows: int) -> np.ndarray:
 
 def _labelled(name: str, folder: str | Path | None, limit: int | None, origin: Origin) -> Labelled:
     if path := _find(name, folder):
-        raw, y = load_arrays(path, limit=limit)
+        columns, y = load_table(path, limit=limit)
         if (y < 0).any():
             raise InputError(f"row {np.argmax(y < 0) + 1} of {name} has no label; a study needs every label")
-        return raw, y
+        # As objects, so that pandas converts no value.
+        raw = {key: pd.Series(cells, dtype=getattr(cells, "dtype", object)) for key, cells in columns.items()}
+        return pd.DataFrame(raw), y
     hint = f"get it from {origin.publisher}" if origin.publisher else f"known streams: {', '.join(ORIGINS)}"
     try:
         if origin.make:
