@@ -130,3 +130,13 @@ def test_a_ruined_shard_file_is_never_taken_for_an_empty_one(tmp_path, content):
         path.unlink()
     shard = open_shard(tmp_path, salvage=True)
     assert "damaged" in probe(shard)["detail"] and run(shard, [Delete("s")])[0]["status"] == 200
+
+
+def test_damaged_settings_are_named_and_can_be_given_again(tmp_path):
+    with closing(open_shard(tmp_path)) as shard:
+        run(shard, lessons("s", examples(0, 2)))
+        shard.store.db.execute("UPDATE made_with SET setting = 'bucget' WHERE setting = 'budget'")
+    with pytest.raises(InputError, match="damaged settings"):
+        open_shard(tmp_path)
+    open_shard(tmp_path, salvage=True).close()
+    assert probe(open_shard(tmp_path, budget=None))["probabilities"] == alone(examples(0, 2))

@@ -95,7 +95,9 @@ def salvage(path: Path, uids: set[int]) -> None:
         except sqlite3.OperationalError:  # in use, or out of reach: not damage
             raise
         except sqlite3.DatabaseError:
-            raise InputError("nothing in it can be read; move it away to go on without its streams") from None
+            raise InputError(
+                "nothing in it can be read; restore a backup, or move it away to give up its streams"
+            ) from None
         with closing(old):
             if old.execute("PRAGMA user_version").fetchone()[0] not in (0, FORMAT_VERSION):
                 raise InputError(f"--salvage reads only store format {FORMAT_VERSION}")

@@ -12,6 +12,7 @@ from tfmcache.serving.pool import StreamPool
 from tfmcache.serving.setup import Setup, find_checkpoint, open_checkpoint
 
 FINGERPRINT_DIGITS = 16
+FIXED = ("shards", "fingerprint", "budget")  # what a store was made with, and must be opened with
 
 
 def prepare_folder(settings: Settings) -> Settings:
@@ -35,6 +36,12 @@ def prepare_folder(settings: Settings) -> Settings:
 def open_pool(settings: Settings, store: Store) -> StreamPool:
     """With the store's own checkpoint and budget, unless the settings upgrade it to others."""
     made, checkpoint, budget = store.made_with, settings.checkpoint, settings.budget
+    if made and not (all(isinstance(made.get(key), str) for key in FIXED) and made["budget"].isdecimal()):
+        if not settings.salvage:
+            raise InputError(
+                f"{store.path} has damaged settings: use --salvage, with its --checkpoint and --budget"
+            )
+        made = {}
     if made and not settings.upgrade:
         checkpoint, budget = checkpoint or _own_checkpoint(store), budget or int(made["budget"])
     pool = StreamPool(checkpoint, budget, settings.device)
@@ -44,7 +51,7 @@ def open_pool(settings: Settings, store: Store) -> StreamPool:
         "budget": str(pool.setup.budget),
         "checkpoint": pool.setup.checkpoint.name,
     }
-    changed = [key for key in ("shards", "fingerprint", "budget") if made and made[key] != wanted[key]]
+    changed = [key for key in FIXED if made and made[key] != wanted[key]]
     if changed and (changed[0] == "shards" or not settings.upgrade):
         key = changed[0]
         option = "--checkpoint of fingerprint" if key == "fingerprint" else f"--{key}"
@@ -59,7 +66,8 @@ def open_pool(settings: Settings, store: Store) -> StreamPool:
             for name in store if changed else ():
                 with suppress(Damage):  # it stays damaged
                     _relearn(name, store, pool)
-            store.db.executemany("REPLACE INTO made_with VALUES (?, ?)", wanted.items())
+            store.db.execute("DELETE FROM made_with")
+            store.db.executemany("INSERT INTO made_with VALUES (?, ?)", wanted.items())
     return pool
 
 

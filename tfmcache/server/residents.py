@@ -11,7 +11,7 @@ from tfmcache.errors import InputError
 from tfmcache.server.entries import Damage, Event
 from tfmcache.server.profile import Profile
 from tfmcache.server.settings import Settings
-from tfmcache.server.store import Store
+from tfmcache.server.store import Store, logger
 from tfmcache.serving.pool import StreamPool
 
 # A snapshot falls due when the log has this many entries, and is this share of the cache's size. So what
@@ -105,7 +105,12 @@ class Residents:
         self.due.pop(name, None)
         if self.store.write_error or name in self.store.damaged:
             return
-        if self.store.save_snapshot(resident.profile, self.pool.snapshot(name), resident.applied):
+        try:
+            snapshot = self.pool.snapshot(name)
+        except Exception:  # it must not fail the other streams' requests
+            logger.exception("The stream %r has no new snapshot", name)
+            return
+        if self.store.save_snapshot(resident.profile, snapshot, resident.applied):
             resident.entries = resident.labels = resident.log_bytes = 0
 
     def drop(self, name: str) -> None:

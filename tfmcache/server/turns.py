@@ -20,7 +20,9 @@ from tfmcache.streams.values import RowEncoder
 
 STEP_COLUMNS = 640  # in all the rows of one model step, which cannot be interrupted
 NARROW = 10  # a row counts as at least this many columns
+VALUE_COLUMNS = 10  # no value takes more, which spares most rows a trial of their width
 
+_FAILED = Refusal(500, "the operation failed; see the server's log").result
 _ROW_ID = re.compile(r"([0-9a-f]{16})-([1-9][0-9]*)")
 
 
@@ -110,6 +112,10 @@ class Turns:
             self.store.mark_damaged(name, damage)
             self.residents.drop(name)
             accepted = self._failure(name)
+        except Exception:
+            logger.exception("An operation on %r failed", name)
+            self.stopped.add(name)
+            accepted = _FAILED
         if isinstance(accepted, _Work):
             return accepted
         self.results[name].append(accepted)
@@ -228,9 +234,7 @@ class Turns:
             self.stopped |= names
             self.suspects |= names
             if len(step) == 1:
-                self.results[step[0].name].append(
-                    Refusal(500, "the model failed; see the server's log").result
-                )
+                self.results[step[0].name].append(_FAILED)
 
     def _predict(self, step: list[_Work]) -> None:
         names, events = [work.name for work in step], [work.event for work in step]
@@ -306,7 +310,7 @@ class Turns:
 
 def _too_wide(encoder: RowEncoder, features: dict[str, Any]) -> str | None:
     """Why the stream could not learn these features, if so."""
-    if encoder.width + NARROW * len(features) <= MAX_COLUMNS:  # no value takes that many columns
+    if encoder.width + VALUE_COLUMNS * len(features) <= MAX_COLUMNS:
         return None
     try:
         RowEncoder.from_state(encoder.state()).learn(features)
