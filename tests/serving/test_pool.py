@@ -1,11 +1,14 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from tfmcache import StreamClassifier, StreamPool
 from tfmcache.errors import InputError
 from tfmcache.serving import export, step
 from tfmcache.serving.pool import RowsRefused
+from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import Setup, Shape
+from tfmcache.serving.stream import CachedStream
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -73,3 +76,63 @@ def test_a_traced_graph_is_kept_on_disk_and_a_damaged_one_replaced(tiny_checkpoi
     graph = load(*arguments)
     monkeypatch.setattr(export, "_trace", None)
     assert graph and load(*arguments) == graph
+
+
+@pytest.mark.parametrize(("rows", "columns", "most"), [(10, 10, 50_000), (1, 1000, 5_000_000)])
+def test_a_young_stream_is_small(rows, columns, most):
+    pool = StreamPool()
+    pool.open("a")
+    pool.learn(["a"] * rows, [dict.fromkeys(range(columns), float(row)) for row in range(rows)], [0] * rows)
+    assert len(pool.snapshot("a")) < most and pool.nbytes("a") < most
+
+
+def test_growing_rings_share_one_trace(tiny_checkpoint, drawn, monkeypatch):
+    traces, trace = [], export._trace
+    monkeypatch.setattr(export, "_trace", lambda *arguments: traces.append(1) or trace(*arguments))
+    stream, (x, _), sizes = CachedStream(tiny_checkpoint(window=200)), drawn(140), set()
+    for row in x:
+        stream.learn(row, 1)
+        sizes.add(stream.cache.bank.rows)
+    assert sizes == {16, 32, 64, 128, 200} and len(traces) == 1 and stream.runtime == "onnxruntime"
+
+
+FRAME = pd.DataFrame({"x": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, pool: model.learn_one("text", 1),
+        lambda model, pool: model.predict_one([1, 2]),
+        lambda model, pool: model.predict_one({}, delay=3),
+        lambda model, pool: model.predict_one({}, gap=float("nan")),
+        lambda model, pool: model.learn_many(FRAME, FRAME[["x", "x"]]),
+        lambda model, pool: model.learn_many(FRAME[["x", "x"]], [0, 1]),
+        lambda model, pool: model.learn_many(FRAME, {0: "a", 1: "b"}),
+        lambda model, pool: model.learn_many(FRAME.to_numpy(), [0, 1]),
+        lambda model, pool: pool.learn("aa", [{}, {}], [0, 1]),
+        lambda model, pool: pool.learn(["a", "a"], [{}, {}], "no"),
+        lambda model, pool: pool.snapshot("a", budget=3),
+        lambda model, pool: pool.open("b", "stream.safetensors"),
+        lambda model, pool: pool.open("b", relearn=True),
+        lambda model, pool: StreamPool(pool.setup.checkpoint.name, budget=25),
+        lambda model, pool: StreamPool(device=0),
+        lambda model, pool: Replay().feed(np.ones((2, 1)), np.array([0, 1.5])),
+        lambda model, pool: Replay().feed(np.ones((2, 1)), np.array([0, -2])),
+        lambda model, pool: Replay().feed(np.array([["a"]]), np.array([0])),
+        lambda model, pool: CachedStream().learn(np.ones((1, 2)), 0),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tiny_checkpoint, call):
+    model, pool = StreamClassifier(), StreamPool(tiny_checkpoint("nanotabpfn", window=24))
+    pool.open("a")
+    with pytest.raises(InputError):
+        call(model, pool)
+    assert model.predict_proba_one({}) == pool.predict(["a"], [{}])[0] == {}
+
+
+@pytest.mark.parametrize("labels", [pd.DataFrame({"y": ["p", "q"]}), np.array([["p"], ["q"]])])
+def test_one_column_of_labels_is_learned(labels):
+    (model := StreamClassifier()).learn_many(FRAME, labels)
+    assert list(model.predict_proba_many(FRAME)) == ["p", "q"]
+    assert model.predict_many(FRAME).tolist() == [model.predict_one({"x": x}) for x in (1, 2)]

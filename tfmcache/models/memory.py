@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 from tfmcache.models.masks import Mask
 from tfmcache.models.schedule import Queries
 from tfmcache.models.state import State, append_rows
-from tfmcache.models.state import join as join
 
 Entry = Callable[[Tensor], Tensor]  # one-hot labels (streams, rows, classes) -> (streams, ..., rows, width)
 

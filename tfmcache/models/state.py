@@ -91,11 +91,3 @@ def append_rows(ring: Tensor, entries: Tensor, written: int, mask: Mask | None =
         kept = (numbers < pinned) | (numbers >= written + count - size + pinned)
         numbers, entries = numbers[kept], entries[..., kept, :]
     return ring.index_copy(-2, mask.slots(numbers, size) if mask else numbers % size, entries.to(ring.dtype))
-
-
-def slot_ages(written: Tensor, capacity: int) -> Tensor:
-    """How many rows ago each slot was written (streams, capacity): 1 is the newest, 0 an empty slot."""
-    # The modulo is taken in integers, so row ten million is as exact as row ten.
-    ages = (written % capacity).float()[:, None] - torch.arange(capacity, device=written.device).float()
-    wrapped = (written >= capacity).float()[:, None]
-    return torch.where(ages > 0, ages, (ages + capacity) * wrapped)

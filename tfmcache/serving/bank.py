@@ -1,5 +1,6 @@
 """The caches of all streams that have one shape and ring size, side by side, so that they step as a batch."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,11 @@ from tfmcache.models import scaling
 from tfmcache.models.schedule import next_refresh
 from tfmcache.models.state import State, empty_state
 from tfmcache.serving import step
-from tfmcache.serving.host import own_settings
+from tfmcache.serving.host import own_settings, untouched_like
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.onnx_runtime import OnnxRuntime
 from tfmcache.serving.runtimes import CudaGraphRuntime, EagerRuntime
-from tfmcache.serving.setup import Setup, Shape, softmax
+from tfmcache.serving.setup import Setup, Shape
 
 CPU_REFRESH_STREAMS = 8  # refreshed in one call, which bounds the working memory
 
@@ -52,6 +53,14 @@ class Example(NamedTuple):
     x: np.ndarray
     row: Any
     y: int
+
+
+def _softmax(logits: list[float]) -> list[float]:
+    """For one row, several times faster than NumPy's."""
+    top = max(logits)
+    weights = [math.exp(logit - top) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 class Bank:
@@ -100,19 +109,19 @@ class Bank:
         """Views of one stream's state."""
         return {name: tensor[slot : slot + 1] for name, tensor in self.state.items()}
 
-    def predict(self, queries: Sequence[Query]) -> list[np.ndarray]:
+    def predict(self, queries: Sequence[Query]) -> list[list[float]]:
         """Probabilities of each stream's classes so far. Columns not yet learned are ignored."""
         x, slots = self._stack(queries), [query.cache.slot for query in queries]
         gaps = [query.cache.lateness.delay if query.gap is None else query.gap for query in queries]
         logits, *entries = self.runtime.run(step.predict, slots, x, np.array(gaps, np.float32))
-        probabilities, answers = softmax(logits), []
+        scores, answers = logits.tolist(), []
         for index, (cache, _, row, gap, keep) in enumerate(queries):
             if entries and gaps[index] == 0:
                 cache.encoded = x[index].tobytes(), entries[0][index].copy()
             if keep and (self.records or gap is None):
                 records = self.records and entries[0][index, [*range(cache.classes), -1], self.records]
                 cache.lateness.note(row_key(row), cache.written, gap, records)
-            answers.append(probabilities[index, : cache.classes])
+            answers.append(_softmax(scores[index])[: cache.classes])
         return answers
 
     def learn(self, examples: Sequence[Example]) -> list[Task]:
@@ -143,7 +152,9 @@ class Bank:
                 )
         return [partial(self._commit, caches, [cache.written for cache in caches], x, entries, settled)]
 
-    def _stack(self, items: Sequence[Query] | Sequence[Example]) -> np.ndarray:
+    def _stack(self, items: Sequence[Query | Example]) -> np.ndarray:
+        if len(items) == 1 and len(items[0].x) == self.shape.columns:
+            return items[0].x[None].copy()
         x = np.full((len(items), self.shape.columns), np.nan)
         for index, item in enumerate(items):
             x[index, : len(item.x)] = item.x[: self.shape.columns]
@@ -178,6 +189,6 @@ class Bank:
         # One field at a time, and with the spare slots untouched, so that only the used ones cost memory.
         with torch.inference_mode():
             for name, tensor in self.state.items():
-                resized = tensor.new_empty(streams, *tensor.shape[1:])
+                resized = untouched_like(tensor, streams)
                 resized[: len(self.caches)] = tensor[: len(self.caches)]
                 self.state[name] = resized

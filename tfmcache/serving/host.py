@@ -1,5 +1,6 @@
 """Keeps the host program's settings away from a stream, and tunes what the process shares."""
 
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -52,6 +53,19 @@ def reuse_freed_memory() -> None:
     Those faults took over a third of a replay's time.
     """
     np.empty(30 << 20, np.uint8)
+
+
+def untouched_like(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    """An empty tensor with another first axis. A CPU's takes memory as it is written, and gives it all back.
+
+    From the heap, a growing pool left a fifth of its size behind in freed blocks.
+    """
+    if not tensor.is_cpu or not tensor.numel():
+        return tensor.new_empty(length, *tensor.shape[1:])
+    pages = mmap.mmap(
+        -1, length * tensor[0].nbytes, access=mmap.ACCESS_COPY
+    )  # not shared with a forked child
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(length, *tensor.shape[1:])
 
 
 def _after_fork() -> None:

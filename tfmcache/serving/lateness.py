@@ -23,7 +23,7 @@ def row_key(row: Mapping[Any, Any] | np.ndarray) -> int:
     if isinstance(row, np.ndarray):
         content = row.tobytes()
     else:
-        cells = []
+        cells: list[str | float] = []
         for name in sorted(row, key=str):
             cell = value if type(value := row[name]) is float and value - value == 0 else read_value(value)
             cells += str(name), cell if type(cell) is float else str(cell)
@@ -140,4 +140,4 @@ class Lateness:
 
 
 def _bytes(predictions: list[Prediction]) -> int:
-    return sum([p.records.nbytes for p in predictions if p.records is not None])
+    return sum([p.records.nbytes for p in predictions if p.records is not None]) if predictions else 0

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tfmcache.denormals import flush_denormals
+from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import Layout, State
 from tfmcache.serving.runtimes import EagerRuntime, StepFunction
 from tfmcache.serving.setup import Setup, Shape
@@ -21,29 +22,39 @@ class OnnxRuntime(EagerRuntime):
         self.arrays = {name: tensor.numpy() for name, tensor in state.items()}  # the same memory
         self.by_row = [(np.moveaxis(self.arrays[name], -2, 1), part) for name, part in self.rings.items()]
         self.sessions: dict[tuple[StepFunction, int], tuple[Any, list[str]]] = {}
+        # For a bank of one stream: a session whose inputs and outputs are bound once, to these buffers.
+        self.bound: dict[StepFunction, tuple[Any, Any, list[np.ndarray], list[np.ndarray]]] = {}
 
     def run(self, function: StepFunction, slots: list[int], *arrays: np.ndarray) -> list[np.ndarray]:
+        if function in self.bound and len(slots) == 1:
+            session, binding, inputs, outputs = self.bound[function]
+            for target, source in zip(inputs, arrays, strict=True):
+                target[...] = source
+            with flush_denormals():
+                session.run_with_iobinding(binding)
+            return [output.copy() for output in outputs]
+
         written = self.arrays["written"]
         if max(written[slot] for slot in slots) < EAGER_ROWS:
             return super().run(function, slots, *arrays)
         results, start = [], 0
         while start < len(slots):
             tile = slice(start, start := start + (TILE if len(slots) - start >= TILE else 1))
-            own = slots[tile]
+            own, given = slots[tile], {f"arg{index}": array[tile] for index, array in enumerate(arrays)}
             session, names = self.sessions.get((function, len(own))) or self._load(function, len(own), arrays)
             if session is None:
                 return super().run(function, slots, *arrays)
             # Neighbouring streams are read in place; scattered ones have to be copied together.
             chosen = slice(own[0], own[-1] + 1) if own == list(range(own[0], own[0] + len(own))) else own
-            # An input that is no part of the state is named by its position among the arrays.
-            inputs = {
-                n: self.arrays[n][chosen] if n in self.arrays else arrays[int(n[3:])][tile] for n in names
-            }
             with flush_denormals():
-                results.append(session.run(None, inputs))
-        if len(results) == 1:
-            return results[0]
-        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+                results.append(
+                    session.run(None, {n: given[n] if n in given else self.arrays[n][chosen] for n in names})
+                )
+        if len(written) == len(slots) == 1:
+            self._bind(function, given, results[0])
+        return (
+            results[0] if len(results) == 1 else [np.concatenate(part) for part in zip(*results, strict=True)]
+        )
 
     def _load(self, function: StepFunction, streams: int, arrays: tuple[np.ndarray, ...]) -> tuple[Any, list]:
         from tfmcache.serving.export import load_session  # not before the first prediction
@@ -52,17 +63,28 @@ class OnnxRuntime(EagerRuntime):
         is_full = self.layout == self.setup.layout(self.shape)
         session = load_session(self.setup, self.shape, function, inputs, is_full)
         self.name = "onnxruntime" if session else "torch"
-        self.sessions[function, streams] = (
-            session,
-            [entry.name for entry in session.get_inputs()] if session else [],
-        )
-        return self.sessions[function, streams]
+        names = [entry.name for entry in session.get_inputs()] if session else []
+        self.sessions[function, streams] = session, names
+        return session, names
+
+    def _bind(self, function: StepFunction, given: dict[str, np.ndarray], results: list[np.ndarray]) -> None:
+        session, names = self.sessions[function, 1]
+        inputs, outputs = {name: array.copy() for name, array in given.items()}, [a.copy() for a in results]
+        binding, buffers = session.io_binding(), self.arrays | inputs
+        for name in names:
+            binding.bind_input(
+                name, "cpu", 0, buffers[name].dtype, buffers[name].shape, buffers[name].ctypes.data
+            )
+        for entry, array in zip(session.get_outputs(), outputs, strict=True):
+            binding.bind_output(entry.name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        self.bound[function] = session, binding, list(inputs.values()), outputs
 
     def write(self, slots: list[int], numbers: list[int], x: np.ndarray, entries: np.ndarray) -> None:
         # Plain integers index several times faster than arrays do.
         chosen, number = (slots[0], numbers[0]) if len(slots) == 1 else (np.array(slots), np.array(numbers))
-        raw, place = self.arrays["raw"], self.setup.model.mask.slots
+        raw, pinned = self.arrays["raw"], self.setup.model.mask.pinned
         raw[chosen, number % raw.shape[1]] = x
         for ring, part in self.by_row:
-            ring[chosen, place(number, ring.shape[1])] = entries[:, part].reshape(-1, *ring.shape[2:])
+            values = entries[:, part] if ring.ndim == 3 else entries[:, part].reshape(-1, *ring.shape[2:])
+            ring[chosen, ring_slots(number, ring.shape[1], pinned)] = values
         self.arrays["written"][chosen] = number + 1

@@ -141,7 +141,7 @@ class StreamPool:
         answers: list[dict[Any, float]] = [{} for _ in queries]
         for bank, members in by_bank(queries):
             for index, answer in zip(members, bank.predict([queries[i] for i in members]), strict=True):
-                answers[index] = dict(zip(streams[index].labels.labels, answer.tolist(), strict=False))
+                answers[index] = dict(zip(streams[index].labels.labels, answer, strict=False))
         for query in queries:
             if not query.cache.bank:
                 self.banks.note_unanswered(query)

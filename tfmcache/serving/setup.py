@@ -36,14 +36,18 @@ def check_count(name: str, value: Any, low: int, high: int = 2**62) -> int:
 
 
 def check_gap(gap: Any) -> float | None:
-    if gap is not None and (
-        isinstance(gap, bool) or not isinstance(gap, Real) or not 0 <= float(gap) <= 2**62
+    if (
+        gap is not None
+        and not (type(gap) is int and 0 <= gap <= 2**62)
+        and (isinstance(gap, bool) or not isinstance(gap, Real) or not 0 <= float(gap) <= 2**62)
     ):
         raise InputError(f"a gap must be a number of rows, 0 or more, got {gap!r}")
     return None if gap is None else float(gap)
 
 
 def check_numbers(x: Any, axes: int) -> np.ndarray:
+    if type(x) is np.ndarray and x.dtype == np.float64 and x.ndim == axes:
+        return x
     with suppress(TypeError, ValueError):
         if not np.iscomplexobj(x) and (numbers := np.ma.asarray(x, np.float64).filled(np.nan)).ndim == axes:
             return numbers
@@ -131,10 +135,6 @@ class Setup:
     @property
     def model(self) -> Model:
         return self.checkpoint.model
-
-    @property
-    def capacity(self) -> int:
-        return self.budget
 
     def shape(self, columns: int, classes: int) -> Shape:
         return fit_shape(self.model, columns, classes)

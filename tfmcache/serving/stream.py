@@ -16,7 +16,6 @@ from tfmcache.serving.host import own_settings
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.runtimes import EagerRuntime
 from tfmcache.serving.setup import Setup, Shape, check_count, check_gap, check_numbers
-from tfmcache.serving.setup import softmax as softmax
 
 Item = TypeVar("Item", Query, Example)
 LATENESS = "lateness."  # starts the names of its arrays among a stream's tensors
@@ -28,7 +27,7 @@ def by_bank(items: Sequence[Item]) -> list[tuple[Bank, list[int]]]:
     for index, item in enumerate(items):
         if item.cache.bank:
             groups.setdefault(item.cache.bank, []).append(index)
-    for members in groups.values():
+    for members in groups.values() if len(items) > 1 else ():
         members.sort(key=lambda index: items[index].cache.slot)
     return list(groups.items())
 
@@ -183,7 +182,7 @@ class CachedStream:
         self.banks.finish()
         query = Query(self.cache, x := check_numbers(x, 1), x, check_gap(gap))
         if self.cache.bank:
-            return self.cache.bank.predict([query])[0]
+            return np.array(self.cache.bank.predict([query])[0])
         self.banks.note_unanswered(query)
         return np.zeros(0)
 
