@@ -9,6 +9,7 @@ from torch import Tensor, rand
 from priors.columns import distort
 from priors.draws import coin, log_uniform
 from priors.drift import DRIFTS
+from priors.hardships import Hardships, add_identifiers, rarity, replace_classes, take_turns
 from priors.sources import Plan, features_cause_label, label_causes_features
 
 # "clusters" draws features from the label; the others are rules from features to the label.
@@ -20,6 +21,7 @@ FAMILIES = {
     "prototypes": 0.05,
     "clusters": 0.33,
 }
+NO_HARDSHIPS = Hardships()
 
 
 class Streams(NamedTuple):
@@ -38,6 +40,7 @@ def sample(
     seed: int,
     drifts: Sequence[str] = tuple(DRIFTS),
     temporal_share: float = 0.35,
+    hardships: Hardships = NO_HARDSHIPS,
     device: torch.device | str = "cpu",
 ) -> Streams:
     """Draw streams with more than half of `classes` classes each. The global random state is left alone."""
@@ -48,11 +51,14 @@ def sample(
         drift = torch.tensor(drift_shares).multinomial(streams, replacement=True)
         family = torch.tensor(list(FAMILIES.values())).multinomial(streams, replacement=True)
         schedules = torch.stack([kind.schedule(streams, rows) for kind in DRIFTS.values()])
+        temporal = coin(temporal_share, streams, 1, 1)
+        used_classes = torch.randint(classes // 2 + 1, classes + 1, (streams, 1))
         plan = Plan(
             concepts=schedules[drift, torch.arange(streams)],
             moves=torch.tensor([kind.moves for kind in DRIFTS.values()])[drift, None, None],
-            temporal=coin(temporal_share, streams, 1, 1),
-            classes=torch.randint(classes // 2 + 1, classes + 1, (streams, 1)),
+            temporal=temporal,
+            classes=used_classes,
+            rarity=rarity(used_classes, classes, hardships.rare),
         )
 
         x, y = torch.empty(streams, rows, columns), torch.empty(streams, rows, dtype=torch.long)
@@ -66,5 +72,13 @@ def sample(
                 x[chosen] = distort(clean, nominal)
 
         mislabelled = rand(streams, rows) < log_uniform(0.005, 0.25, streams, 1) * coin(0.3, streams, 1)
+        mislabelled &= plan.rarity[..., 1] == 0  # noise would swamp a rare class
         y = torch.where(mislabelled, (rand(streams, rows) * plan.classes).long(), y)
+        if hardships.turnover:
+            y = replace_classes(y, plan.concepts, plan.classes, hardships.turnover)
+        if hardships.identifiers:
+            x = add_identifiers(x, y, classes, hardships.identifiers)
+        if hardships.in_turn:
+            is_stationary = (plan.concepts[..., 0] == 1).all(1, keepdim=True)
+            x, y = take_turns(x, y, classes, is_stationary & coin(hardships.in_turn, streams, 1))
         return Streams(x, rand(streams, classes).argsort(1).gather(1, y), drift, family)

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     moves: Tensor  # (streams, 1, 1)
     temporal: Tensor  # (streams, 1, 1): rows depend on their neighbours in time
     classes: Tensor  # (streams, 1)
+    rarity: Tensor  # (streams, 1, class slots): added log odds
 
 
 def _correlated_features(plan: Plan, columns: int) -> Tensor:
@@ -70,10 +71,11 @@ def features_cause_label(plan: Plan, columns: int, rule: str) -> tuple[Tensor, T
     noise = log_uniform(0.03, 1.2, streams, 1, 1) * coin(0.6, streams, 1, 1)
     hidden_cause = smooth_noise(streams, rows, outputs, log_uniform(2, 500, streams, 1, 1))
     hidden_strength = log_uniform(0.1, 1.5, streams, 1, 1) * (plan.temporal & coin(0.7, streams, 1, 1))
+    noise = noise + 0.4 * (plan.rarity[..., 1:2] < 0)  # rare events are seldom certain
     score = score + randn(streams, rows, outputs) * noise + hidden_cause * hidden_strength
 
     slot, classes = torch.arange(outputs), plan.classes
-    imbalance = randn(streams, 1, outputs) * rand(streams, 1, 1) * 0.6
+    imbalance = randn(streams, 1, outputs) * rand(streams, 1, 1) * 0.6 + 0.8 * plan.rarity[..., :outputs]
     best = (score + imbalance - 1e4 * (slot >= classes[..., None])).argmax(-1)
     cuts = score[..., 0].gather(1, torch.randint(rows, (streams, outputs))) * 0.7
     cuts = cuts + 1e4 * (slot >= classes - 1)
@@ -87,7 +89,7 @@ def _label_sequence(plan: Plan) -> tuple[Tensor, Tensor]:
     outputs, row = int(plan.classes.max()), torch.arange(rows)
     popularity = smooth_noise(streams, rows, outputs, log_uniform(20, 1000, streams, 1, 1))
     popularity = popularity * log_uniform(0.2, 3, streams, 1, 1) * (plan.temporal & coin(0.4, streams, 1, 1))
-    popularity = popularity + randn(streams, 1, outputs) * rand(streams, 1, 1)
+    popularity = popularity + randn(streams, 1, outputs) * rand(streams, 1, 1) + plan.rarity[..., :outputs]
     unused = torch.arange(outputs) >= plan.classes[..., None]
     independent = (popularity - 1e4 * unused + gumbel(streams, rows, outputs)).argmax(-1)
 
