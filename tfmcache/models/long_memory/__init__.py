@@ -1,0 +1,1 @@
+"""What a stream remembers beyond its window. Start at memory.py."""

@@ -1,0 +1,44 @@
+"""The few NumPy helpers that the parts of the long memory share."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from tfmcache.denormals import flush_denormals
+
+
+@cache
+def _blas(process: int) -> tuple[threading.Lock, ThreadpoolController]:
+    """Its thread count is global, so one thread changes it at a time. A forked child gets a fresh lock."""
+    return threading.Lock(), ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """Inside, NumPy rounds alike whatever the host program has set."""
+    lock, blas = _blas(os.getpid())
+    with lock, blas.limit(limits=1), flush_denormals(), np.errstate(all="ignore"):
+        yield
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def grown(array: np.ndarray, size: int, axis: int = -1, fill: float = 0) -> np.ndarray:
+    """The array with at least `size` entries along an axis."""
+    if array.shape[axis] >= size:
+        return array
+    shape = list(array.shape)
+    shape[axis] = size - shape[axis]
+    return np.concatenate([array, np.full(shape, fill, array.dtype)], axis)
+
+
+def empty(*shape: int, dtype: type = np.float32) -> np.ndarray:
+    return np.zeros(shape, dtype)

@@ -1,0 +1,27 @@
+"""What defines a long memory. It has no pretrained weights, so these values are all there is to it."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class LongMemoryConfig:
+    budget: int = 65_536  # rows stored, unless a stream asks otherwise
+    store_megabytes: float = 16.0  # wide rows fill the store before the budget does
+    tally_megabytes: float = 4.0
+    tally_horizon: int = 65_536  # rows over which a tally fades to 1/e
+    inputs: int = 1024  # indicators that the columns share; each gets at least two
+    width: int = 128
+    code_width: int = 8
+    concepts: int = 6  # codes that a row can choose from between two consolidations
+    concept_horizon: int = 32  # rows whose labels make that choice
+    batch: int = 256
+    least_steps: int = 2  # per block, while the network is no better than its linear path
+    most_steps: int = 16
+    rate: float = 8e-3
+    linear_rate: float = 2e-2
+    code_rate: float = 3e-2
+    least_decay: float = 0.02  # weight decay rises while the network is overconfident on new rows
+    most_decay: float = 1.0
+    sparsity: float = 0.04  # an L1 penalty: rules tend to read few columns
+    code_smoothness: float = 0.3  # the cost of a jump between the codes of neighbouring blocks
+    recent_share: float = 0.3  # of a batch, drawn from the newest rows

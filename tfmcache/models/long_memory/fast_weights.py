@@ -1,0 +1,160 @@
+"""A small network that belongs to one stream, and takes a few gradient steps on its stored rows.
+
+It has three read-outs. The first is weighed by a code that each block of rows has, so that one network
+holds several concepts. The second is the same at all times, and the third is linear in the inputs.
+The gradients are written out, since autograd would more than double the cost of so small a step.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tfmcache.models.long_memory.arrays import empty, grown, softmax
+from tfmcache.models.long_memory.config import LongMemoryConfig
+
+LAYERS = ("first", "second", "output", "linear")  # each is (3, inputs + 1, ...), with its bias in row 0
+LEARNER, SQUARES, AVERAGE = range(
+    3
+)  # the weights being trained, RMSprop's state, and the weights that answer
+SQUARES_RATE = 1e-3
+AVERAGE_RATES = {"first": 0.25, "second": 0.25, "output": 0.25, "linear": 0.1}  # per block
+TIMELESS_WEIGHT = 0.25  # in the loss
+LOYALTY = 2.0  # nats in favour of the previous block's code
+
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # inputs, added logits, blocks, labels
+
+
+class FastWeights:
+    def __init__(self) -> None:
+        self.first, self.second, self.linear = empty(3, 0, 0), empty(3, 0, 0), empty(3, 0, 0)
+        self.output = empty(3, 0, 0, 0)  # (3, width + 1, code width + 1, classes)
+        self.codes = empty(2, 0, 0)  # (LEARNER or SQUARES, blocks, code width)
+        self.steps = np.zeros((), np.int64)
+        self.read_outs = empty(0, 0, 0)  # for the concepts that a row can choose from
+
+    def make_room(self, inputs: int, classes: int, config: LongMemoryConfig) -> None:
+        if not self.steps:
+            random, width = np.random.default_rng(0), config.width
+
+            def layer(*shape: int) -> np.ndarray:
+                weights = random.uniform(-1, 1, shape).astype(np.float32) / np.float32(shape[0] ** 0.5)
+                return np.stack([weights, 0 * weights, weights])
+
+            self.first, self.second = layer(inputs + 1, width), layer(width + 1, width)
+            self.output = layer(width + 1, config.code_width + 1, classes)
+            self.linear = empty(3, inputs + 1, classes)
+            self.codes = layer(config.code_width, 1)[:2].reshape(2, 1, -1) * np.float32(3**0.5)
+        for name, axis, size in (
+            ("first", 1, inputs + 1),
+            ("linear", 1, inputs + 1),
+            ("linear", 2, classes),
+            ("output", 3, classes),
+        ):
+            old = getattr(self, name)
+            if old.shape[axis] < size:  # new weights start at zero, with a step of the usual size
+                new = grown(old, size, axis)
+                np.moveaxis(new, axis, 1)[SQUARES, old.shape[axis] :] = old[SQUARES].mean()
+                setattr(self, name, new)
+
+    def hidden(self, inputs: np.ndarray, which: int = AVERAGE) -> tuple[np.ndarray, np.ndarray]:
+        first = _affine(inputs, self.first[which])
+        second = _affine(np.maximum(first, 0, out=first), self.second[which])
+        return first, np.maximum(second, 0, out=second)
+
+    def read_outs_for(self, codes: np.ndarray) -> np.ndarray:
+        """The output layer for these codes, then the timeless one: (width + 1, codes + 1, classes)."""
+        output = self.output[AVERAGE]
+        return np.concatenate([codes @ output[:, :-1], output[:, -1:]], 1)
+
+    def logits(self, inputs: np.ndarray, read_outs: np.ndarray) -> np.ndarray:
+        """(rows, read-outs + 1, classes); the last is the linear path's."""
+        deep = _affine(self.hidden(inputs)[1], read_outs).reshape(len(inputs), *read_outs.shape[1:])
+        return np.concatenate([deep, _affine(inputs, self.linear[AVERAGE])[:, None]], 1)
+
+    def add_block(self, inputs: np.ndarray, added: np.ndarray, y: np.ndarray, blocks: int) -> None:
+        """A new block starts from the stored codes that explain it best. Only the newest `blocks` stay."""
+        codes = self.codes[LEARNER]
+        outputs = _affine(self.hidden(inputs)[1], self.output[AVERAGE]).reshape(len(y), -1, added.shape[1])
+        logits = outputs[:, :-1].transpose(0, 2, 1) @ codes.T + added[..., None]  # (rows, classes, codes)
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        fit = np.log(weights[np.arange(len(y)), y] / weights.sum(1) + 1e-3).sum(0)
+        fit[-1] += LOYALTY
+        newest = np.stack([softmax(fit) @ codes, self.codes[SQUARES, -1]])
+        self.codes = np.concatenate([self.codes, newest[:, None]], 1)[:, -blocks:]
+
+    def concepts(self, count: int) -> np.ndarray:
+        """The newest code, and the centres of the clusters of the others."""
+        codes = self.codes[LEARNER]
+        if count == 1:
+            return codes[-1:]
+        distances = [np.square(codes - codes[-1]).sum(1)]
+        while len(distances) < count - 1:
+            distances.append(np.square(codes - codes[np.min(distances, 0).argmax()]).sum(1))
+        members = np.argmin(distances, 0) == np.arange(count - 1)[:, None]
+        centres = (members @ codes + 1e-3 * codes[-1]) / (members.sum(1, keepdims=True) + 1e-3)
+        return np.concatenate([codes[-1:], centres], dtype=np.float32)
+
+    def train(self, batches: Iterable[Batch], decay: float, config: LongMemoryConfig) -> None:
+        for batch in batches:
+            gradients = self._gradients(*batch, config.code_smoothness)
+            self.steps = self.steps + 1
+            warmed = (1 - (1 - SQUARES_RATE) ** int(self.steps)) ** 0.5
+            rates = {"linear": config.linear_rate, "codes": config.code_rate}
+            for name, gradient in gradients.items():
+                weights, squares = getattr(self, name)[:AVERAGE]
+                rate, gradient = rates.get(name, config.rate), gradient.reshape(weights.shape)
+                squares += SQUARES_RATE * (gradient * gradient - squares)
+                weights -= gradient / (np.sqrt(squares) + 1e-8) * (rate * warmed)
+                if name not in rates:
+                    weights *= 1 - rate * decay
+                if name in ("first", "second"):
+                    weights -= weights.clip(-rate * config.sparsity, rate * config.sparsity)
+        for name in LAYERS:
+            layer, young = getattr(self, name), 1 / self.codes.shape[1]
+            layer[AVERAGE] += max(AVERAGE_RATES[name], young) * (layer[LEARNER] - layer[AVERAGE])
+        self.read_outs = self.read_outs_for(self.concepts(config.concepts))
+
+    def _gradients(
+        self, inputs: np.ndarray, added: np.ndarray, blocks: np.ndarray, y: np.ndarray, smoothness: float
+    ) -> dict[str, np.ndarray]:
+        rows, codes, output = len(y), self.codes[LEARNER], self.output[LEARNER]
+        first, second = self.hidden(inputs, LEARNER)
+        outputs = _affine(second, output).reshape(rows, *output.shape[1:])
+        code, by_code = codes[blocks], outputs[:, :-1]
+        linear = _affine(inputs, self.linear[LEARNER])
+        errors = softmax(np.stack([(code[:, None] @ by_code)[:, 0], outputs[:, -1], linear]) + added)
+        errors[:, np.arange(rows), y] -= 1
+        coded, timeless, linear = errors / rows
+
+        at_output = np.concatenate([code[..., None] * coded[:, None], TIMELESS_WEIGHT * timeless[:, None]], 1)
+        at_output = at_output.reshape(rows, -1)
+        at_second = at_output @ output[1:].reshape(len(output) - 1, -1).T * (second > 0)
+        at_first = at_second @ self.second[LEARNER, 1:].T * (first > 0)
+        at_codes = np.zeros_like(codes)
+        starts = np.flatnonzero(np.diff(blocks, prepend=-1))  # a batch is in order of arrival
+        at_codes[blocks[starts]] = np.add.reduceat((by_code @ coded[..., None])[..., 0], starts)
+        jumps = np.diff(codes, axis=0)
+        jumps *= smoothness / len(codes) / np.sqrt(np.square(jumps).sum(1, keepdims=True) + 1e-3)
+        at_codes[1:] += jumps
+        at_codes[:-1] -= jumps
+        return {
+            "first": _affine_gradient(inputs, at_first),
+            "second": _affine_gradient(first, at_second),
+            "output": _affine_gradient(second, at_output),
+            "linear": _affine_gradient(inputs, linear),
+            "codes": at_codes,
+        }
+
+
+def _affine(inputs: np.ndarray, layer: np.ndarray) -> np.ndarray:
+    layer = layer.reshape(len(layer), -1)
+    outputs = inputs @ layer[1:]
+    outputs += layer[0]
+    return outputs
+
+
+def _affine_gradient(inputs: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    gradient = np.empty((1 + inputs.shape[1], errors.shape[1]), np.float32)
+    gradient[0] = np.ones(len(errors), np.float32) @ errors
+    np.matmul(inputs.T, errors, out=gradient[1:])
+    return gradient

@@ -1,0 +1,187 @@
+"""What a stream remembers beyond its window: a causal stage whose answers the network weighs with its own.
+
+Gradient steps amplify rounding, so all learning happens at the refreshes: on the host, on one thread, from
+raw rows alone and with draws seeded by the row count. However rows are batched, and on whatever device the
+network runs, the memory is then the same to the bit. Learning returns a new memory and leaves the old one,
+so an interrupt cannot damage it.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tfmcache.models.long_memory.arrays import empty, grown, plain_arithmetic, softmax
+from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.learner import BLOCK_ROWS, Learner
+from tfmcache.models.long_memory.tallies import Tokens
+from tfmcache.models.schedule import blocks, next_refresh
+
+EXPERTS = ["concept", "timeless", "linear", "tallies"]
+FACTS = ["size", "concept_gain", "timeless_gain", "decay"]  # what a short record cannot tell of the experts
+SCORE_FLOOR = 0.02
+
+LabelledRow = tuple[np.ndarray, Sequence[int], int]  # cells, tokens and label
+
+
+def recalled_parts(classes: int) -> dict[str, int]:
+    """What the memory gives the network for a row. "learned" flags the classes so far."""
+    return {"experts": len(EXPERTS) * classes, "learned": classes, "facts": len(FACTS)}
+
+
+class LongMemory(NamedTuple):
+    """With a budget of 0 it knows only which classes were learned."""
+
+    config: LongMemoryConfig
+    budget: int
+    learner: Learner = Learner()
+    written: int = 0
+    learned: np.ndarray = empty(0)  # (classes,)
+    scores: np.ndarray = empty(0)  # the fading log-likelihood of each concept that a row can choose
+    facts: np.ndarray = empty(len(FACTS))
+    pending: tuple[LabelledRow, ...] = ()  # since the last refresh
+
+    def read(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
+        """The costly part of `recall` and `learn`, for float64 x (rows, columns)."""
+        with np.errstate(all="ignore"):
+            return self.learner.read(x, tokens) if len(self.learner.store.y) else empty(len(x), 1, 0)
+
+    def recall(self, read: np.ndarray, classes: int) -> np.ndarray:
+        """(rows, width of `recalled_parts`). An expert answers with zeros until it has a basis."""
+        return self._answers(read, self.scores[None], self.learned[None], classes)
+
+    def learn(self, row: LabelledRow, read: np.ndarray) -> Self:
+        hits = grown(read, row[2] + 1)[0, : len(self.scores), row[2]]
+        return self._with((row,), self.scores * self._kept + np.log(hits + SCORE_FLOOR))
+
+    def advance(
+        self,
+        x: np.ndarray,
+        tokens: Tokens,
+        y: np.ndarray,
+        classes: int,
+        queries: tuple[np.ndarray, Tokens, np.ndarray] | None = None,
+    ) -> tuple[Self, np.ndarray, np.ndarray]:
+        """Learn rows in order. Also returns what `recall` gives for each just before, and for the queries.
+
+        Queries are rows, their tokens, and how many of x each follows, ascending.
+        """
+        asked, asked_tokens, position = queries or (x[:0], None, y[:0])
+        memory, own, others = self, [empty(0, sum(recalled_parts(classes).values()))], []
+        for block, _ in blocks(self.written, len(y)):
+            labels, block_tokens = y[block], _part(tokens, block)
+            read = memory.read(x[block], block_tokens)
+            scores = memory._scores(read, labels, memory.scores)
+            flags = [grown(memory.learned, classes)[None], np.eye(classes, dtype=np.float32)[labels]]
+            learned = np.maximum.accumulate(np.concatenate(flags))
+            own.append(memory._answers(read, scores[:-1], learned[:-1], classes))
+            chosen = slice(*position.searchsorted([block.start, block.stop]))
+            if len(after := position[chosen] - block.start):
+                read = memory.read(asked[chosen], _part(asked_tokens, chosen))
+                others.append(memory._answers(read, scores[after], learned[after], classes))
+            each = [()] * len(labels) if block_tokens is None else block_tokens
+            memory = memory._with(tuple(zip(x[block].copy(), each, labels.tolist(), strict=True)), scores[-1])
+        last = slice(position.searchsorted(len(y)), None)
+        if len(position[last]):
+            others.append(memory.recall(memory.read(asked[last], _part(asked_tokens, last)), classes))
+        return memory, np.concatenate(own), np.concatenate([own[0], *others])
+
+    @property
+    def _kept(self) -> float:
+        return 1 - 1 / self.config.concept_horizon
+
+    def _answers(self, read: np.ndarray, scores: np.ndarray, learned: np.ndarray, classes: int) -> np.ndarray:
+        recalled, known = empty(len(read), (len(EXPERTS) + 1) * classes + len(FACTS)), read.shape[-1]
+        recalled[:, -len(FACTS) :] = self.facts
+        answers = recalled[:, : -len(FACTS)].reshape(len(read), len(EXPERTS) + 1, classes)  # a view
+        answers[:, -1, : learned.shape[1]] = learned
+        answers[:, -1 - min(read.shape[1], 3) : -1, :known] = read[:, -3:]
+        if scores.size:
+            with np.errstate(all="ignore"):
+                answers[:, :1, :known] = softmax(scores)[:, None] @ read[:, :-3]
+        return recalled
+
+    def _scores(self, read: np.ndarray, y: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """The concepts' scores before each row and after the last, (rows + 1, concepts)."""
+        hits = grown(read, int(y.max()) + 1)[np.arange(len(y)), : len(start), y]
+        kept = self._kept ** np.arange(len(y) + 1)[:, None]
+        terms = np.concatenate([start[None], np.log(hits + SCORE_FLOOR)])
+        return ((terms / kept).cumsum(0) * kept).astype(np.float32)
+
+    def _with(self, rows: tuple[LabelledRow, ...], scores: np.ndarray) -> Self:
+        """The memory after rows that go no further than the next refresh."""
+        config, budget, learner, written, learned, _, facts, pending = self
+        for _, _, label in rows:
+            if label >= len(learned) or not learned[label]:
+                learned = grown(learned, label + 1).copy()
+                learned[label] = 1
+        is_due, written = next_refresh(written) == written + len(rows), written + len(rows)
+        pending = pending + rows if budget else ()
+        if is_due and budget:
+            with plain_arithmetic():
+                learner = learner.taught(*_stack(pending, len(learner.store.x)), written, budget, config)
+                if written % BLOCK_ROWS == 0 and learner.weights.read_outs.size:
+                    scores = self._scores(*learner.newest(learner.weights.read_outs), empty(config.concepts))[
+                        -1
+                    ]
+            size = np.log1p(len(learner.store.y) / BLOCK_ROWS) / 3
+            facts, pending = np.array([size, *learner.effort.report], np.float32), ()
+        return type(self)(config, budget, learner, written, learned, scores, facts, pending)
+
+    @property
+    def nbytes(self) -> int:
+        return self.learner.nbytes + sum(
+            200 + cells.nbytes + 40 * len(tokens) for cells, tokens, _ in self.pending
+        )
+
+    def relearned(self, old: "LongMemory", but_last: int) -> Self:
+        """This empty memory after another's stored rows, whose cells have the precision of float32."""
+        store = old.learner.store
+        x, _, y = _stack(old.pending, len(store.x))
+        x = np.concatenate([grown(store.x.T + store.origin, x.shape[1], fill=np.nan), x])[:-but_last]
+        y = np.concatenate([store.y, y])[:-but_last]
+        return self.advance(x, None, y, len(old.learned))[0] if self.budget and len(y) else self
+
+    def with_tallies_of(self, old: "LongMemory", classes: int) -> Self:
+        """Stored rows have no tokens and may lack a class, so relearning them does not bring those back."""
+        if not len(old.learner.store.y) or not len(self.learner.store.y):
+            return self._replace(learned=np.ones(classes, np.float32))
+        learner = copy.copy(self.learner)
+        learner.tallies = copy.copy(old.learner.tallies)
+        learner.tallies.widen(classes)
+        return self._replace(learner=learner, learned=np.ones(classes, np.float32))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that `restored` needs."""
+        own = {name: np.asarray(getattr(self, name)) for name in ("written", "learned", "scores", "facts")}
+        x, tokens, y = _stack(self.pending, 0)
+        counts, flat = [len(row) for row in tokens], [token for row in tokens for token in row]
+        pending = {"x": x, "y": y, "counts": np.array(counts, np.int64), "tokens": np.array(flat, np.int64)}
+        return own | pending | self.learner.arrays()
+
+    def restored(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        tokens = [row.tolist() for row in np.split(arrays["tokens"], arrays["counts"].cumsum())[:-1]]
+        return self._replace(
+            learner=Learner.from_arrays(arrays),
+            written=int(arrays["written"]),
+            learned=arrays["learned"].copy(),
+            scores=arrays["scores"].copy(),
+            facts=arrays["facts"].copy(),
+            pending=tuple(zip(arrays["x"].copy(), tokens, arrays["y"].tolist(), strict=True)),
+        )
+
+
+def _part(tokens: Tokens, rows: slice) -> Tokens:
+    return None if tokens is None else tokens[rows]
+
+
+def _stack(rows: Sequence[LabelledRow], columns: int) -> tuple[np.ndarray, list[Sequence[int]], np.ndarray]:
+    """Beyond `columns`, x ends at the last column that has a value, since callers pad rows differently."""
+    x = np.full((len(rows), max([columns, *(len(cells) for cells, _, _ in rows)])), np.nan)
+    for target, (cells, _, _) in zip(x, rows, strict=True):
+        target[: len(cells)] = cells
+    x[np.isinf(x)] = np.nan
+    width = max(columns, np.flatnonzero(~np.isnan(x).all(0)).max(initial=-1) + 1)
+    labels = np.array([label for _, _, label in rows], np.int64)
+    return np.ascontiguousarray(x[:, :width]), [tokens for _, tokens, _ in rows], labels

@@ -1,0 +1,138 @@
+"""Fading counts of the labels of each identifier and word, and a small regression that weighs them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfmcache.limits import TOKEN_SLOTS, WORD_SLOT
+from tfmcache.models.long_memory.arrays import empty, grown, softmax
+from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.indicators import FEW_VALUES
+
+# A token is a value's number times TOKEN_SLOTS, plus its slot: its column, or WORD_SLOT.
+Tokens = Sequence[Sequence[int]] | None  # for each row, those that its cells cannot show
+
+MOST_SLOTS = 32  # that are read: those with the most distinct values
+PSEUDO_COUNTS = np.array([0.3, 5], np.float32)[:, None]  # each slot's evidence comes bold and cautious
+START_WEIGHT, START_PRECISION = 0.2, 2.0
+WEIGHT_HORIZON = 8192  # rows
+NEWTON_STEPS = 3
+
+
+class Tallies:
+    def __init__(self) -> None:
+        self.tokens = empty(0, dtype=np.int64)  # sorted
+        self.counts = empty(0, 0)  # (tokens, classes)
+        self.totals, self.log_shares = empty(0), empty(0)  # (classes,), of rows
+        self.distinct = empty(0, dtype=np.int64)  # tokens per column and then of words; -1 for a measurement
+        self.slots = empty(0, dtype=np.int64)  # those that are read, ascending
+        self.weights, self.precision = np.zeros(0), np.zeros((0, 0))  # of each slot's evidence
+
+    def read(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
+        """Logits (rows, classes): the classes' shares, and what the rows' tokens add."""
+        if not len(self.slots):
+            return self.log_shares[None].repeat(len(x), 0)
+        return self.log_shares + self.weights.astype(np.float32) @ self._evidence(x, tokens)
+
+    def learn(self, x: np.ndarray, tokens: Tokens, y: np.ndarray, config: LongMemoryConfig) -> np.ndarray:
+        """Returns what these rows' tokens added to the logits before they were counted."""
+        self.widen(int(y.max()) + 1)
+        logits = empty(len(y), len(self.totals))
+        if len(self.slots):
+            evidence = self._evidence(x, tokens)
+            logits = self.weights.astype(np.float32) @ evidence
+            self._weigh(evidence, y)
+        self._count(x, tokens, y, config)
+        self._choose_slots()
+        self.log_shares = _log_shares(self.totals)
+        return logits
+
+    def widen(self, classes: int) -> None:
+        self.counts, self.totals = grown(self.counts, classes), grown(self.totals, classes)
+        self.log_shares = _log_shares(self.totals)
+
+    def _evidence(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
+        """(rows, slots * 2, classes): the log of each class's count over what chance would give."""
+        rows, found = _tokens_of(x, tokens, self.slots[self.slots < x.shape[1]])
+        at = np.minimum(self.tokens.searchsorted(found), len(self.tokens) - 1)
+        slot = np.minimum(self.slots.searchsorted(found % TOKEN_SLOTS), len(self.slots) - 1)
+        known = (self.tokens[at] == found) & (self.slots[slot] == found % TOKEN_SLOTS)
+        counts = self.counts[at[known], None]
+        expected = counts.sum(-1, keepdims=True) * (self.totals / self.totals.sum())
+        cell = rows[known] * len(self.slots) + slot[known]
+        sums = empty(len(x) * len(self.slots), len(PSEUDO_COUNTS), len(self.totals))
+        np.add.at(sums, cell, np.log((counts + PSEUDO_COUNTS) / (expected + PSEUDO_COUNTS)))
+        if self.slots[-1] == WORD_SLOT:  # a text's words are far from independent
+            sums /= np.sqrt(np.bincount(cell, minlength=len(sums)).clip(1))[:, None, None]
+        return sums.reshape(len(x), -1, len(self.totals))
+
+    def _weigh(self, evidence: np.ndarray, y: np.ndarray) -> None:
+        """An online Newton step: fit these rows, and stay near what earlier rows settled."""
+        features = evidence.astype(np.float64)  # (rows, weights, classes)
+        kept = np.exp(-len(y) / WEIGHT_HORIZON)
+        prior = kept * self.precision + (1 - kept) * START_PRECISION * np.eye(len(self.weights))
+        weights = self.weights
+        for _ in range(NEWTON_STEPS):
+            probabilities = softmax(self.log_shares + weights @ features)[:, None]
+            centred = features - (features * probabilities).sum(-1, keepdims=True)
+            precision = prior + np.tensordot(centred * probabilities, centred, ([0, 2], [0, 2]))
+            descent = centred[np.arange(len(y)), :, y].sum(0) - prior @ (weights - self.weights)
+            step = np.linalg.solve(precision, descent)
+            weights = weights + step / max(1, np.abs(step @ centred).max() / 4)  # Newton overshoots when sure
+        self.weights, self.precision = weights, precision
+
+    def _count(self, x: np.ndarray, tokens: Tokens, y: np.ndarray, config: LongMemoryConfig) -> None:
+        # Words stay last when columns are added.
+        words, distinct = self.distinct[-1:].sum(), grown(self.distinct[:-1], x.shape[1])
+        distinct = np.where((x % 1 > 0).any(0), -1, distinct)
+        rows, found = _tokens_of(x, tokens, np.flatnonzero(distinct >= 0))
+        unique, which = np.unique(found, return_inverse=True)
+        at = self.tokens.searchsorted(unique)
+        is_new = self.tokens.searchsorted(unique, "right") == at
+        new_slots = np.minimum(unique[is_new] % TOKEN_SLOTS, len(distinct))
+        self.distinct = np.append(distinct, words) + np.bincount(new_slots, minlength=len(distinct) + 1)
+        if is_new.any():
+            self.tokens = np.insert(self.tokens, at[is_new], unique[is_new])
+            self.counts = np.insert(self.counts, at[is_new], 0, 0)
+        kept = np.float32(np.exp(-len(y) / config.tally_horizon))
+        self.counts, self.totals = self.counts * kept, self.totals * kept
+        np.add.at(self.counts, (self.tokens.searchsorted(unique)[which], y[rows]), 1)
+        np.add.at(self.totals, y, 1)
+
+        room = int(config.tally_megabytes * 1e6) // (8 + 4 * len(self.totals))
+        if len(self.tokens) > room:  # the faintest go, an eighth of the room at a time
+            strongest = np.sort(np.argsort(-self.counts.sum(1), kind="stable")[: room * 7 // 8])
+            self.tokens, self.counts = self.tokens[strongest], self.counts[strongest]
+
+    def _choose_slots(self) -> None:
+        """Columns with few values are left to the fast weights, which see how they combine."""
+        many = np.flatnonzero(self.distinct > FEW_VALUES)
+        doublings = np.log2(self.distinct[many]).astype(int)  # coarse, so that the choice seldom changes
+        slots = np.sort(many[np.argsort(-doublings, kind="stable")[:MOST_SLOTS]])
+        slots[slots == len(self.distinct) - 1] = WORD_SLOT
+        if not np.array_equal(slots, self.slots):
+            old, new = (
+                np.isin(these, those).repeat(len(PSEUDO_COUNTS))
+                for these, those in ((self.slots, slots), (slots, self.slots))
+            )
+            weights, precision = np.full(len(new), START_WEIGHT), START_PRECISION * np.eye(len(new))
+            weights[new], precision[np.ix_(new, new)] = self.weights[old], self.precision[np.ix_(old, old)]
+            self.slots, self.weights, self.precision = slots, weights, precision
+
+
+def _log_shares(totals: np.ndarray) -> np.ndarray:
+    return np.log((totals + 0.1) / (totals + 0.1).sum())
+
+
+def _tokens_of(x: np.ndarray, given: Tokens, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers and tokens: the given ones, and one for each other cell of these columns."""
+    usable = np.abs(x) < 2**52
+    given = () if given is None else given
+    rows = np.array([row for row, tokens in enumerate(given) for _ in tokens], np.int64)
+    tokens = np.array([token for tokens in given for token in tokens], np.int64)
+    if len(tokens):
+        of_cell = tokens % TOKEN_SLOTS < x.shape[1]
+        usable[rows[of_cell], tokens[of_cell] % TOKEN_SLOTS] = False
+    cell_rows, which = usable[:, columns].nonzero()
+    cells = x[cell_rows, columns[which]].astype(np.int64) * TOKEN_SLOTS + columns[which]
+    return np.concatenate([cell_rows, rows]), np.concatenate([cells, tokens])
