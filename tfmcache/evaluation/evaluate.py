@@ -25,7 +25,7 @@ from tfmcache.evaluation.ranking import RANKING_SCORES
 from tfmcache.streams.files import StreamFile
 from tfmcache.streams.table import ReadOptions
 
-Feed = Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows and labels to test-then-train probabilities
+Feed = Callable[..., np.ndarray]  # rows, labels and tokens to test-then-train probabilities
 
 
 def evaluate(
@@ -52,7 +52,7 @@ def evaluate(
 
     stream = StreamFile(path, options, note)
     started = time.perf_counter()
-    chunks = iter(stream)
+    chunks = stream.with_tokens()
     first = list(islice(chunks, 2))  # Most faults in a file show here, before the wait for the model.
     if len(first) == 1:
         _check_classes(stream)
@@ -64,8 +64,8 @@ def evaluate(
         writers = [stack.enter_context(writing(output)) for writing, output in outputs if output]
         started = time.perf_counter()
         with tqdm(unit="row", unit_scale=True, leave=False, disable=None) as progress:
-            for x, y in chain(first, chunks):
-                answer = widened(feed(x, y), len(stream.labels))[:, : len(stream.labels)]
+            for x, y, tokens in chain(first, chunks):
+                answer = widened(feed(x, y, tokens), len(stream.labels))[:, : len(stream.labels)]
                 scorecard.update(y, answer)
                 for write in writers:
                     write(y, answer, stream.labels)

@@ -7,6 +7,7 @@ from tfmcache.limits import MAX_CLASSES
 from tfmcache.models import scaling
 from tfmcache.models.attention import DatapointAttention
 from tfmcache.models.config import ModelConfig
+from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.models.masks import MASKS
 from tfmcache.models.memory import Memory
 from tfmcache.models.state import Field, Layout, State
@@ -21,6 +22,8 @@ class Model(nn.Module):
     binds_labels_late = False
     # True if `refresh` does something, so that a chunk has to end where a refresh is due.
     refreshes = False
+    # True if `forward` reads a long memory's answers from `memory.recalled`.
+    recalls = False
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -36,6 +39,15 @@ class Model(nn.Module):
         layout = self.layout(1, self.class_slots(1), self.mask.fewest_rows)
         return [name for name, field in layout.items() if field.as_predicted]
 
+    def ring_rows(self, budget: int) -> int:
+        """The size of the longest rings. What a budget has beyond the window goes to the long memory."""
+        return self.mask.rows_held(min(budget, self.mask.default_budget) if self.recalls else budget)
+
+    def long_memory(self, budget: int) -> LongMemory:
+        """An empty one. It stores nothing if the rings hold the whole budget."""
+        is_needed = self.recalls and budget > self.mask.default_budget
+        return LongMemory(self.config.long_memory, budget if is_needed else 0)
+
     def start_from(self, source: "Model") -> None:
         """Take the weights of another model, for `init=`."""
         self.load_state_dict(source.state_dict())
@@ -50,7 +62,7 @@ class Model(nn.Module):
 
     def layout(self, columns: int, classes: int, rows: int) -> Layout:
         """The state of a stream whose longest rings hold this many rows. Families add their rings to this."""
-        return scaling.layout(columns, rows)
+        return scaling.layout(columns, rows, self.config.absence)
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
         """Logits (streams, rows, classes).

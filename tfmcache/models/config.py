@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tfmcache.models.long_memory.config import LongMemoryConfig
 from tfmcache.models.masks import MASKS
 
 # To add a family, subclass Model and name the class here.
@@ -57,6 +58,8 @@ class NanoTabStreamConfig:
     recent_votes: bool = True
     sharp_votes: bool = True  # each head votes again with squared weights
     corrected_votes: bool = True  # each head corrects a fit by its local error
+    recall: bool = False  # a long memory, whose answers are experts too
+    recalled_votes: bool = False  # the heads compare rows by its answer, and correct it; needs recall
     class_shares: bool = True  # the classes' shares of the window, as an expert
     records: bool = True  # the experts' recent scores
     late_records: bool = False  # with late labels, score the answers that were given at the time
@@ -84,6 +87,8 @@ class ModelConfig:
     mask: Literal[tuple(MASKS)] = "sliding"  # type: ignore[valid-type]
     window: int = 2048  # rows a sliding model reads; for the other masks, the default budget
     recency_bias: bool = False  # a learned slope per head in the paper's families
+    absence: bool = False  # the scaler reads the gaps of a sparse column as a value
+    long_memory: LongMemoryConfig = field(default_factory=LongMemoryConfig)  # see nanotabstream.recall
     nanotabstream: NanoTabStreamConfig = field(default_factory=NanoTabStreamConfig)
     nanotabpfn: NanoTabPFNSize = field(default_factory=NanoTabPFNSize)
     nanotabicl: NanoTabICLSize = field(default_factory=NanoTabICLSize)

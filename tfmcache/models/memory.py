@@ -24,8 +24,9 @@ HIDDEN_BIAS = -1e20  # finite too, so that it can be multiplied by a weight that
 class Memory:
     """For queries: each reads the rings as they stand. Entries are kept until their label is known."""
 
-    def __init__(self, state: State, mask: Mask) -> None:
+    def __init__(self, state: State, mask: Mask, recalled: Tensor | None = None) -> None:
         self.state, self.mask = state, mask
+        self.recalled = recalled  # (streams, rows, width): what the long memory gives the rows in hand
         self.entries: dict[str, Entry] = {}
         self._views: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -89,8 +90,15 @@ class ChunkMemory(Memory):
     The rings named in `late` take the entries that the rows got as queries.
     """
 
-    def __init__(self, state: State, mask: Mask, labels: Tensor, late: Collection[str] = ()) -> None:
-        super().__init__(state, mask)
+    def __init__(
+        self,
+        state: State,
+        mask: Mask,
+        labels: Tensor,
+        late: Collection[str] = (),
+        recalled: Tensor | None = None,
+    ) -> None:
+        super().__init__(state, mask, recalled)
         self.labels, self.late = labels, late
         self.rows, self.written = int(labels.shape[1]), int(state["written"][0])
         self.offsets = torch.arange(self.rows, device=labels.device)
@@ -125,7 +133,7 @@ class ChunkMemory(Memory):
 
     def move_to(self, asked: Queries) -> None:
         """Serve these queries next: each reads as many of the chunk's labelled rows as its position says."""
-        self.asked, self.offsets = asked, asked.position
+        self.asked, self.offsets, self.recalled = asked, asked.position, asked.recalled
         self._views.clear()
         for name in self.late:
             self._fresh.pop(name, None)

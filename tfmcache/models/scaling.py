@@ -10,10 +10,13 @@ from tfmcache.models.state import Field, Layout, State, append_rows, table
 WINDOW = 2048
 INTERVALS = 16  # between the quantiles that ranks are interpolated from
 Z_LIMIT = 8.0
+# Being absent is a value of its own in a column with this few values, or this seldom present.
+FEW_VALUES, SELDOM = 8, 0.25
 
 
-def layout(columns: int, capacity: int) -> Layout:
-    return {
+def layout(columns: int, capacity: int, absence: bool = False) -> Layout:
+    stand_in = Field(1, (columns,), dtype=torch.float64, fill=torch.nan, is_ring=False)
+    return ({"stand_in": stand_in} if absence else {}) | {
         "raw": Field(min(WINDOW, capacity), (columns,), dtype=torch.float64, fill=torch.nan),
         "centre": table(1, (columns,), dtype=torch.float64),
         "inverse_scale": table(1, (columns,), dtype=torch.float64),  # 0 until a column has had a value
@@ -24,6 +27,8 @@ def layout(columns: int, capacity: int) -> Layout:
 
 def scale(x: Tensor, state: State) -> Tensor:
     """float64 (streams, rows, columns) -> cells (streams, rows, 3, columns): z-score, rank - 1/2, present."""
+    if "stand_in" in state:
+        x = torch.where(x.abs() < torch.inf, x, state["stand_in"])
     present = (x.abs() < torch.inf) & (state["inverse_scale"] > 0)
     z = ((x - state["centre"]) * state["inverse_scale"]).float()
     z = torch.where(present, z, 0.0).clamp(-Z_LIMIT, Z_LIMIT)[:, :, None]
@@ -37,9 +42,29 @@ def _sort(x: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
 
 
+def _stand_in(raw: Tensor, ordered: Tensor, ages: Tensor) -> Tensor:
+    """A value just below the others for each column (streams, columns, 1) whose gaps tell; else NaN."""
+    count = (ordered < torch.inf).sum(-1, keepdim=True)
+    span = (ages * (raw < torch.inf)).amax(-1, keepdim=True)  # rows before a column began are no gaps
+    distinct = (ordered[..., 1:] > ordered[..., :-1]).sum(-1, keepdim=True)
+    tells = (count < span) & ((distinct <= FEW_VALUES) | (count < SELDOM * span))
+    lowest, middle = ordered[..., :1], ordered.gather(-1, count // 2 * (count > 1))
+    below = torch.where(middle > lowest, middle - lowest, lowest.abs().clamp_min(1))
+    return torch.where(tells, lowest - below, torch.nan)
+
+
 def refresh(state: State) -> State:
-    raw = state["raw"][:, : int(state["written"].max())].mT  # (streams, columns, rows)
-    ordered = _sort(raw.nan_to_num(torch.inf, torch.inf, torch.inf).contiguous())
+    used, tables = int(state["written"].max()), {}
+    raw = state["raw"][:, :used].mT.nan_to_num(torch.inf, torch.inf, torch.inf).contiguous()
+    ordered = _sort(raw)  # (streams, columns, rows)
+    if "stand_in" in state:
+        tables["stand_in"] = torch.full_like(state["stand_in"], torch.nan)
+        if (ordered[..., -1] == torch.inf).any():
+            written, slots = state["written"][:, None, None], torch.arange(raw.shape[-1], device=raw.device)
+            ages = ((written - 1 - slots) % state["raw"].shape[1] + 1) * (slots < written)
+            stand_in = _stand_in(raw, ordered, ages)
+            tables["stand_in"] = stand_in.mT
+            ordered = _sort(torch.where((raw == torch.inf) & (ages > 0) & stand_in.isfinite(), stand_in, raw))
     present = ordered < torch.inf
     count = present.sum(-1, keepdim=True)
     fractions = torch.linspace(0, 1, INTERVALS + 1, device=raw.device)
@@ -57,7 +82,7 @@ def refresh(state: State) -> State:
     inverse_scale = (count > 0) / (typical * variance.clamp_min(1e-4).sqrt())
 
     knots = ((quantiles - centre) * inverse_scale).float().nan_to_num(0).clamp(-Z_LIMIT, Z_LIMIT).mT[:, None]
-    return {
+    return tables | {
         "centre": centre.mT,
         "inverse_scale": inverse_scale.mT,
         "interval_middle": (knots[:, :, 1:] + knots[:, :, :-1]) / 2,

@@ -34,12 +34,13 @@ class Queries(NamedTuple):
     # many rows the stream will have learned when each arrives (queries,), or -1 to keep nothing.
     labels: Tensor | None = None
     turn: Tensor | None = None
+    recalled: Tensor | None = None  # (streams, queries, width): what the long memory gave each
 
     def within(self, block: slice) -> "Queries":
         """Those asked just before one of the block's rows is learned, with positions inside the block."""
         bounds = torch.tensor([block.start, block.stop], device=self.position.device)
         chosen = slice(*torch.searchsorted(self.position, bounds).tolist())
-        rows, position, gap, labels, turn = (
+        rows, position, *rest = (
             part if part is None else part[chosen] if part.ndim == 1 else part[:, chosen] for part in self
         )
-        return Queries(rows, position - block.start, gap, labels, turn)  # type: ignore[arg-type, operator]
+        return Queries(rows, position - block.start, *rest)  # type: ignore[arg-type, operator]

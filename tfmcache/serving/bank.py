@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tfmcache.models import scaling
+from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.models.schedule import next_refresh
 from tfmcache.models.state import State, empty_state
 from tfmcache.serving import step
@@ -28,8 +29,9 @@ Task = Callable[[], Sequence["Task"] | None]
 
 @dataclass(eq=False)
 class Cache:
-    """One stream's place in a bank."""
+    """One stream's place in a bank, and what it keeps on the host."""
 
+    memory: LongMemory
     columns: int = 0
     classes: int = 0
     written: int = 0
@@ -37,7 +39,15 @@ class Cache:
     bank: "Bank | None" = None
     slot: int = 0
     # The last row predicted with no gap, and its entries under each label: learning it encodes nothing.
-    encoded: tuple[bytes, np.ndarray] | None = None
+    encoded: tuple[tuple[bytes, Sequence[int]], np.ndarray] | None = None
+    # And the last row that the long memory read.
+    read: tuple[tuple[bytes, Sequence[int]], np.ndarray] | None = None
+
+    def reading(self, x: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
+        key = x.tobytes(), tokens
+        if self.read is None or self.read[0] != key:
+            self.read = key, self.memory.read(x[None], [tokens])
+        return self.read[1]
 
 
 class Query(NamedTuple):
@@ -46,6 +56,7 @@ class Query(NamedTuple):
     row: Any  # as the caller gave it, which is how its label will find it
     gap: float | None  # None to work it out
     keep: bool = True  # False if no label will come
+    tokens: Sequence[int] = ()
 
 
 class Example(NamedTuple):
@@ -53,6 +64,7 @@ class Example(NamedTuple):
     x: np.ndarray
     row: Any
     y: int
+    tokens: Sequence[int] = ()
 
 
 def _softmax(logits: list[float]) -> list[float]:
@@ -111,13 +123,13 @@ class Bank:
 
     def predict(self, queries: Sequence[Query]) -> list[list[float]]:
         """Probabilities of each stream's classes so far. Columns not yet learned are ignored."""
-        x, slots = self._stack(queries), [query.cache.slot for query in queries]
+        x = self._stack(queries)
         gaps = [query.cache.lateness.delay if query.gap is None else query.gap for query in queries]
-        logits, *entries = self.runtime.run(step.predict, slots, x, np.array(gaps, np.float32))
+        logits, *entries = self._predict(queries, x, np.array(gaps, np.float32))
         scores, answers = logits.tolist(), []
-        for index, (cache, _, row, gap, keep) in enumerate(queries):
+        for index, (cache, _, row, gap, keep, tokens) in enumerate(queries):
             if entries and gaps[index] == 0:
-                cache.encoded = x[index].tobytes(), entries[0][index].copy()
+                cache.encoded = (x[index].tobytes(), tokens), entries[0][index].copy()
             if keep and (self.records or gap is None):
                 records = self.records and entries[0][index, [*range(cache.classes), -1], self.records]
                 cache.lateness.note(row_key(row), cache.written, gap, records)
@@ -130,11 +142,13 @@ class Bank:
         slots, labels = [cache.slot for cache in caches], [example.y for example in examples]
         if self.setup.model.binds_labels_late:
             known = {
-                i: c.encoded[1] for i, c in enumerate(caches) if c.encoded and c.encoded[0] == x[i].tobytes()
+                i: c.encoded[1]
+                for i, c in enumerate(caches)
+                if c.encoded and c.encoded[0] == (x[i].tobytes(), examples[i].tokens)
             }
             if new := [i for i in range(len(caches)) if i not in known]:
                 no_gap = np.zeros(len(new), np.float32)
-                _, encoded = self.runtime.run(step.predict, [slots[i] for i in new], x[new], no_gap)
+                _, encoded = self._predict([examples[i] for i in new], x[new], no_gap)
                 known.update(zip(new, encoded, strict=True))
             entries = np.array([known[index][label] for index, label in enumerate(labels)])
         else:
@@ -142,15 +156,28 @@ class Bank:
             (entries,) = self.runtime.run(step.encode, slots, x, one_hot)
 
         settled = []
-        for entry, (cache, _, row, label) in zip(entries, examples, strict=True):
+        for entry, cells, (cache, _, row, label, tokens) in zip(entries, x, examples, strict=True):
             key = row_key(row) if cache.lateness.waiting else 0
             own, left, delays = cache.lateness.match(key, cache.written)
-            settled.append((key, left, delays))
+            memory = cache.memory
+            if self.setup.model.recalls:
+                memory = memory.learn((cells.copy(), tokens, label), cache.reading(cells, tokens))
+            settled.append((memory, key, left, delays))
             if self.records and own and cache.written:
                 entry[self.records] = (
                     0 if own.records is None else own.records[min(label, len(own.records) - 1)]
                 )
         return [partial(self._commit, caches, [cache.written for cache in caches], x, entries, settled)]
+
+    def _predict(self, items: Sequence[Query | Example], x: np.ndarray, gaps: np.ndarray) -> list[np.ndarray]:
+        inputs = [x, gaps]
+        if self.setup.model.recalls:
+            recalled = [
+                item.cache.memory.recall(item.cache.reading(cells, item.tokens), self.shape.classes)
+                for item, cells in zip(items, x, strict=True)
+            ]
+            inputs.append(np.concatenate(recalled))
+        return self.runtime.run(step.predict, [item.cache.slot for item in items], *inputs)
 
     def _stack(self, items: Sequence[Query | Example]) -> np.ndarray:
         if len(items) == 1 and len(items[0].x) == self.shape.columns:
@@ -165,8 +192,8 @@ class Bank:
     ) -> list[Task]:
         self.runtime.write([cache.slot for cache in caches], numbers, x, entries)
         due = []
-        for cache, number, outcome in zip(caches, numbers, settled, strict=True):
-            cache.written, cache.encoded = number + 1, None
+        for cache, number, (memory, *outcome) in zip(caches, numbers, settled, strict=True):
+            cache.written, cache.memory, cache.encoded, cache.read = number + 1, memory, None, None
             cache.lateness.settle(*outcome)
             if next_refresh(number) == number + 1:
                 due.append(cache.slot)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import State
 from tfmcache.serving.bank import Cache, Example, Query, Task
 from tfmcache.serving.setup import Setup, check_gap
-from tfmcache.serving.stream import Banks, by_bank, from_arrays, read_lateness, to_arrays
+from tfmcache.serving.stream import Banks, by_bank, from_arrays, read_lateness, read_memory, to_arrays
 from tfmcache.streams.labels import LabelCodes
 from tfmcache.streams.values import RowEncoder
 
@@ -26,9 +26,12 @@ Features = Mapping[Any, Any]
 
 @dataclass
 class PooledStream:
-    encoder: RowEncoder = field(default_factory=RowEncoder)
-    labels: LabelCodes = field(default_factory=LabelCodes)
-    cache: Cache = field(default_factory=Cache)
+    encoder: RowEncoder
+    labels: LabelCodes
+    cache: Cache
+
+    def tokens(self, row: Features) -> Sequence[int]:
+        return self.encoder.tokens(row) if self.cache.memory.budget else ()
 
 
 class RowsRefused(InputError):
@@ -88,7 +91,7 @@ class StreamPool:
         if isinstance(snapshot, bytes | bytearray | memoryview):
             snapshot = read_snapshot(bytes(snapshot))
         if snapshot is None and not relearn:
-            self.streams[name] = PooledStream()
+            self.streams[name] = PooledStream(RowEncoder(), LabelCodes(), self.banks.new_cache())
             return
         if not isinstance(snapshot, tensorfile.Contents):
             raise InputError(f"expected the bytes of a snapshot, got a {type(snapshot).__name__}")
@@ -115,7 +118,7 @@ class StreamPool:
     def nbytes(self, name: Hashable) -> int:
         """About the memory that the stream takes now."""
         cache = self[name].cache
-        return (cache.bank.stream_bytes if cache.bank else 0) + cache.lateness.nbytes
+        return (cache.bank.stream_bytes if cache.bank else 0) + cache.lateness.nbytes + cache.memory.nbytes
 
     def predict(
         self,
@@ -135,7 +138,7 @@ class StreamPool:
             raise InputError("expected one row, and one of any gaps or flags, for each name")
         streams = [self[name] for name in names]
         queries = [
-            Query(stream.cache, stream.encoder.encode(row), row, check_gap(gap), kept)
+            Query(stream.cache, stream.encoder.encode(row), row, check_gap(gap), kept, stream.tokens(row))
             for stream, row, gap, kept in zip(streams, map(_as_dict, rows), gaps, keep, strict=True)
         ]
         answers: list[dict[Any, float]] = [{} for _ in queries]
@@ -178,7 +181,9 @@ class StreamPool:
             try:
                 if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
                     self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
-                examples.append(Example(stream.cache, stream.encoder.learn(row), row, code))
+                examples.append(
+                    Example(stream.cache, stream.encoder.learn(row), row, code, stream.tokens(row))
+                )
             except InputError as error:
                 errors[index] = error
                 continue
@@ -211,13 +216,17 @@ class StreamPool:
 
     def _relearn(self, tensors: State, header: dict[str, Any], columns: int, classes: int) -> Cache:
         self.setup.shape(columns, classes)  # refuses a stream that the checkpoint has no room for
-        cache, written = Cache(), int(tensors.get("written", 0))
+        cache, written = self.banks.new_cache(), int(tensors.get("written", 0))
         try:
             if written:
                 self.banks.finish()
                 self.banks.grow(cache, columns, classes)
-                for x, y in zip(*stored_rows(tensors, header, columns, classes), strict=True):
+                rows, labels = stored_rows(tensors, header, columns, classes)
+                old = read_memory(cache.memory, tensors)
+                cache.memory = cache.memory.relearned(old, but_last=len(labels))
+                for x, y in zip(rows, labels, strict=True):
                     self.banks.run(partial(self.banks.learn, [Example(cache, x, x, int(y))]))
+                cache.memory = cache.memory.with_tallies_of(old, classes)
         except BaseException:
             self.banks.finish()
             self.banks.release(cache)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import one_hot
 
 from tfmcache.errors import InputError
+from tfmcache.limits import MAX_BUDGET
 from tfmcache.models import passes, scaling
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.state import append_rows, empty_state
@@ -19,9 +20,6 @@ from tfmcache.serving.setup import (
     pick_device,
     softmax,
 )
-
-# Rows a pass. Short passes skip what the mask hides, but a GPU spends its time on launching them.
-SKIM_ROWS = {"cpu": 128, "cuda": 2048}
 
 
 class InContextClassifier:
@@ -43,14 +41,18 @@ class InContextClassifier:
             )
         self.classes_, codes = np.unique(y, return_inverse=True)
         self.columns, self.shape = x.shape[1], fit_shape(self.model, x.shape[1], len(self.classes_))
-        layout = self.model.layout(*self.shape, self.model.mask.rows_held(len(y)))
+        layout = self.model.layout(*self.shape, self.model.ring_rows(len(y)))
+        self.memory, recalled = self.model.long_memory(min(len(y), MAX_BUDGET)), None
         with own_settings(self.device):
+            if self.model.recalls:
+                self.memory, answers, _ = self.memory.advance(x, None, codes, self.shape.classes)
+                recalled = torch.from_numpy(answers)[None].to(self.device)
             self.state = empty_state(layout, 1, self.device)
             labels = one_hot(torch.from_numpy(codes)[None], self.shape.classes).float().to(self.device)
             if self.skim and self.model.cacheable:  # any other model takes its context in one pass anyway
-                self._skim(self._rows(x), labels)
+                self._skim(self._rows(x), labels, recalled)
             else:
-                passes.encode_context(self.model, self.state, self._rows(x), labels)
+                passes.encode_context(self.model, self.state, self._rows(x), labels, recalled)
         return self
 
     def predict_proba(self, x: np.ndarray) -> np.ndarray:
@@ -58,19 +60,21 @@ class InContextClassifier:
             raise InputError(f"expected the {self.columns} columns that were fitted, got {x.shape[1]}")
         with own_settings(self.device):
             no_gap = torch.zeros(1, 1, 1, device=self.device)
-            logits = [
-                passes.query(self.model, self.state, part, no_gap)[0] for part in self._rows(x).split(256, 1)
-            ]
+            recalled = torch.from_numpy(self.memory.recall(self.memory.read(x, None), self.shape.classes))
+            parts = zip(
+                self._rows(x).split(256, 1), recalled[None].to(self.device).split(256, 1), strict=True
+            )
+            logits = [passes.query(self.model, self.state, rows, no_gap, own)[0] for rows, own in parts]
         return softmax(torch.cat(logits, 1)[0, :, : len(self.classes_)].cpu().numpy())
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         return self.classes_[self.predict_proba(x).argmax(1)]
 
-    def _skim(self, x: torch.Tensor, labels: torch.Tensor) -> None:
+    def _skim(self, x: torch.Tensor, labels: torch.Tensor, recalled: torch.Tensor | None) -> None:
         state = self.state
         state["raw"] = append_rows(state["raw"], x, 0)
         state |= scaling.refresh(state | {"written": state["written"] + x.shape[1]})
-        passes.skim(self.model, state, scaling.scale(x, state), labels, SKIM_ROWS[self.device.type])
+        passes.skim(self.model, state, scaling.scale(x, state), labels, recalled)
 
     def _rows(self, x: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(pad_columns(x, self.shape.columns))[None].to(self.device)

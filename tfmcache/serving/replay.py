@@ -10,11 +10,12 @@ from torch.nn.functional import one_hot
 from tfmcache.errors import InputError
 from tfmcache.models import passes, scaling
 from tfmcache.models.checkpoint import Source
+from tfmcache.models.long_memory.tallies import Tokens
 from tfmcache.models.schedule import REFRESH_PERIOD, Queries
 from tfmcache.models.state import empty_state, grow_state
 from tfmcache.serving import host
 from tfmcache.serving.setup import Setup, check_count, check_numbers, pad_columns, softmax
-from tfmcache.serving.stream import CachedStream, from_arrays, to_arrays
+from tfmcache.serving.stream import MEMORY, CachedStream, from_arrays, host_tensors, to_arrays
 
 
 class Replay:
@@ -29,13 +30,15 @@ class Replay:
         self.layout = self.setup.layout(self.setup.shape(0, 0), 0)
         self.state = empty_state(self.layout, 1, self.setup.device)
         self.newest_learned = -1  # a row number
-        # Labelled rows that wait for their turn: their numbers, features and labels.
-        self.waiting: tuple[np.ndarray, ...] = np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64)
+        # Labelled rows that wait for their turn: their numbers, features, labels and tokens.
+        self.waiting = [np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64), np.zeros(0, object)]
+        self.memory = self.setup.model.long_memory(self.setup.budget)
         host.reuse_freed_memory()
 
-    def feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def feed(self, x: np.ndarray, y: np.ndarray, tokens: Tokens = None) -> np.ndarray:
         """Probabilities (rows, classes so far), all zero until a label is known. y is -1 for no label.
 
+        `tokens` are each row's from `RowEncoder`; without them, the long memory tallies whole numbers.
         A call that fails or is interrupted changes nothing.
         """
         x, y = check_numbers(x, 2), np.asarray(y)
@@ -43,38 +46,41 @@ class Replay:
             raise InputError(f"expected x (rows, columns) and y (rows,), got {x.shape} and {y.shape}")
         if y.dtype.kind not in "biuf" or not ((y >= -1) & (y < 2**31) & (y == np.floor(y * 1.0))).all():
             raise InputError("labels must be the class numbers 0, 1, 2, ..., or -1 for none")
+        if tokens is not None and len(tokens) != len(y):
+            raise InputError(f"expected tokens for each of the {len(y)} rows, got {len(tokens)}")
+        each = np.fromiter([()] * len(y) if tokens is None else tokens, object, len(y))
         # No pass writes into a tensor, so a shallow copy can go ahead alone.
         work = object.__new__(type(self))
         work.__dict__ = self.__dict__ | {"state": dict(self.state)}
         with host.own_settings(self.setup.device):
-            probabilities = work._feed(x, y.astype(np.int64))
+            probabilities = work._feed(x, y.astype(np.int64), each)
         self.__dict__ = work.__dict__
         return probabilities
 
     def live(self, fast: bool = True) -> CachedStream:
         """A stream that goes on row by row from a copy of what has been learned."""
-        stream, arrays = (
-            object.__new__(CachedStream),
-            to_arrays(self.state) if self.newest_learned >= 0 else {},
-        )
+        stream, memory = object.__new__(CachedStream), host_tensors(MEMORY, self.memory.arrays())
+        arrays = to_arrays(self.state | memory) if self.newest_learned >= 0 else {}
         stream.__setstate__((self.setup, fast, arrays, self.columns, self.classes))
         return stream
 
-    def _feed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def _feed(self, x: np.ndarray, y: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         self.columns, self.classes = (
             max(self.columns, x.shape[1]),
             max(self.classes, int(y.max(initial=-1)) + 1),
         )
         self.shape = self.setup.shape(self.columns, self.classes)
-        numbers, waiting_x, waiting_y = self.waiting
-        self.waiting = numbers, pad_columns(waiting_x, self.shape.columns), waiting_y
+        numbers, waiting_x, *rest = self.waiting
+        self.waiting = [numbers, pad_columns(waiting_x, self.shape.columns), *rest]
         self._grow(0)
         probabilities, start = np.zeros((len(y), self.classes)), 0
         while start < len(y):
             # Ending where a refresh is due keeps every pass at its full size.
             size = REFRESH_PERIOD - int(self.state["written"]) % REFRESH_PERIOD
             piece = slice(start, start := start + size)
-            probabilities[piece] = self._pass(pad_columns(x[piece], self.shape.columns), y[piece])
+            probabilities[piece] = self._pass(
+                pad_columns(x[piece], self.shape.columns), y[piece], tokens[piece]
+            )
         return probabilities
 
     def _grow(self, rows: int) -> None:
@@ -82,15 +88,15 @@ class Replay:
         if layout != self.layout:
             self.state, self.layout = grow_state(self.state, self.layout, layout), layout
 
-    def _pass(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def _pass(self, x: np.ndarray, y: np.ndarray, tokens: Any) -> np.ndarray:
         numbers, is_labelled = np.arange(self.rows, self.rows + len(y)), y >= 0
         turn = int(self.state["written"]) + len(self.waiting[0]) + is_labelled.cumsum() - 1
         self.rows += len(y)
-        fresh = (part[is_labelled] for part in (numbers, x, y))
+        fresh = (part[is_labelled] for part in (numbers, x, y, tokens))
         queue = [np.concatenate(pair) for pair in zip(self.waiting, fresh, strict=True)]
         ready = int(np.searchsorted(queue[0], self.rows - self.delay))
-        learned, learned_x, learned_y = (part[:ready] for part in queue)
-        self.waiting = queue[0][ready:], queue[1][ready:], queue[2][ready:]
+        learned, learned_x, learned_y, learned_tokens = (part[:ready] for part in queue)
+        self.waiting = [part[ready:] for part in queue]
 
         position = np.searchsorted(learned, numbers - self.delay)
         newest = np.concatenate([[self.newest_learned], learned])
@@ -105,17 +111,28 @@ class Replay:
             self._tensor(turn)[0],
         )
 
-        model, logits = self.setup.model, []
+        model, logits, recalled = self.setup.model, [], None
+        in_step = self.delay == 0 and ready == len(y) and not gaps.any()  # each query is the row learned next
+        if model.recalls:
+            self.memory, own, late = self.memory.advance(
+                learned_x,
+                list(learned_tokens),
+                learned_y,
+                self.shape.classes,
+                None if in_step else (x, tokens, position),
+            )
+            recalled = self._tensor(own)
+            asked = asked._replace(recalled=recalled if in_step else self._tensor(late))
         if ready:
             self._grow(ready)
-            # In step, each query is the row learned next.
-            in_step = self.delay == 0 and ready == len(y) and not gaps.any()
             cells, queries = scaling.scale_and_learn(
                 self._tensor(learned_x), self.state, None if in_step else asked
             )
-            logits.append(passes.advance(model, self.state, cells, self._one_hot(learned_y), queries))
+            logits.append(
+                passes.advance(model, self.state, cells, self._one_hot(learned_y), queries, recalled)
+            )
         if len((after := asked.within(slice(ready, ready + 1))).position):
-            answers, memory = passes.query(model, self.state, after.rows, after.gap)
+            answers, memory = passes.query(model, self.state, after.rows, after.gap, after.recalled)
             logits.append(answers)
             for name in model.late_rings:
                 memory.keep_answers(name, memory.entries[name], after)

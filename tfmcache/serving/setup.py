@@ -117,11 +117,12 @@ class Setup:
         ]
         if min(rings) < mask.fewest_rows:
             raise InputError(f"{checkpoint.name} cannot be cached: a ring is too short for its mask")
+        usual = model.config.long_memory.budget if model.recalls else mask.default_budget
         budget = check_count(
             f"the budget of {checkpoint.name}",
-            mask.default_budget if budget is None else budget,
+            usual if budget is None else budget,
             mask.fewest_rows,
-            mask.rows_held(MAX_BUDGET),
+            MAX_BUDGET if model.recalls else mask.rows_held(MAX_BUDGET),
         )
         return cls(checkpoint, budget, chosen)
 
@@ -141,7 +142,7 @@ class Setup:
 
     def ring_rows(self, written: int) -> int:
         """Rings double before they fill, so none wraps until it has its full size."""
-        return self.model.mask.rows_held(min(self.budget, max(FIRST_RING_ROWS, 1 << written.bit_length())))
+        return self.model.ring_rows(min(self.budget, max(FIRST_RING_ROWS, 1 << written.bit_length())))
 
     def layout(self, shape: Shape, written: int = MAX_BUDGET) -> Layout:
         """The state of a stream that has learned this many rows."""

@@ -23,13 +23,15 @@ def ring_slices(layout: Layout) -> dict[str, slice]:
     return slices
 
 
-def predict(model: Model, layout: Layout, state: State, x: Tensor, gap: Tensor) -> tuple[Tensor, ...]:
+def predict(
+    model: Model, layout: Layout, state: State, x: Tensor, gap: Tensor, recalled: Tensor | None = None
+) -> tuple[Tensor, ...]:
     """Logits (streams, classes) for x (streams, columns).
 
     A model that binds labels late also gives the row's entries under each label, so that learning it is a
     copy: (streams, classes + 1, width), the last for a class that the stream has no room for yet.
     """
-    memory = Memory(state, model.mask)
+    memory = Memory(state, model.mask, None if recalled is None else recalled[:, None])
     logits = model(scaling.scale(x[:, None], state), None, gap[:, None, None], memory)[:, 0]
     if not model.binds_labels_late:
         return (logits,)

@@ -10,6 +10,7 @@ import torch
 
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source
+from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.models.state import State, empty_state, grow_state
 from tfmcache.serving.bank import Bank, Cache, Example, Query, Task
 from tfmcache.serving.host import own_settings
@@ -18,7 +19,7 @@ from tfmcache.serving.runtimes import EagerRuntime
 from tfmcache.serving.setup import Setup, Shape, check_count, check_gap, check_numbers
 
 Item = TypeVar("Item", Query, Example)
-LATENESS = "lateness."  # starts the names of its arrays among a stream's tensors
+LATENESS, MEMORY = "lateness.", "memory."  # start the names of their arrays among a stream's tensors
 
 
 def by_bank(items: Sequence[Item]) -> list[tuple[Bank, list[int]]]:
@@ -75,7 +76,7 @@ class Banks:
 
     def learn(self, examples: Sequence[Example]) -> list[Task]:
         """A task: one row for each cache, and no cache twice."""
-        for cache, x, _, y in examples:
+        for cache, x, _, y, _ in examples:
             bank = cache.bank
             is_cramped = not bank or (not bank.is_full and cache.written + 1 >= bank.rows)
             if is_cramped or len(x) > cache.columns or y >= cache.classes:
@@ -93,6 +94,9 @@ class Banks:
                 )
             self._move(cache, self._bank(shape, written), state)
         cache.columns, cache.classes = columns, classes
+
+    def new_cache(self) -> Cache:
+        return Cache(self.setup.model.long_memory(self.setup.budget))
 
     def release(self, cache: Cache) -> None:
         self._move(cache, None, {})
@@ -116,7 +120,9 @@ class Banks:
     def tensors(self, cache: Cache) -> State:
         """What `resume` takes: views of the rows held, and none of the rings' empty slots."""
         self.finish()
-        state = {LATENESS + name: torch.from_numpy(array) for name, array in cache.lateness.arrays().items()}
+        state = host_tensors(LATENESS, cache.lateness.arrays())
+        if cache.memory.written:
+            state |= host_tensors(MEMORY, cache.memory.arrays())
         if cache.bank:
             state |= cache.bank.read(cache.slot)
             rings = (name for name, field in cache.bank.layout.items() if field.is_ring)
@@ -126,7 +132,7 @@ class Banks:
     def resume(self, tensors: State, columns: int, classes: int) -> Cache:
         """A cache with a copy of this state, whose rings may have any number of empty slots."""
         self.finish()
-        cache = Cache(lateness=read_lateness(tensors))
+        cache = Cache(read_memory(self.new_cache().memory, tensors), lateness=read_lateness(tensors))
         if "written" in tensors:
             cache.columns, cache.classes, cache.written = columns, classes, int(tensors["written"])
             shape = self.setup.shape(columns, classes)
@@ -142,9 +148,20 @@ class Banks:
         return cache
 
 
+def host_tensors(prefix: str, arrays: dict[str, np.ndarray]) -> State:
+    return {prefix + name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _host_arrays(prefix: str, tensors: State) -> dict[str, np.ndarray]:
+    return {n.removeprefix(prefix): t.numpy() for n, t in tensors.items() if n.startswith(prefix)}
+
+
 def read_lateness(tensors: State) -> Lateness:
-    arrays = {n.removeprefix(LATENESS): t.numpy() for n, t in tensors.items() if n.startswith(LATENESS)}
-    return Lateness.from_arrays(**arrays) if arrays else Lateness()
+    return Lateness.from_arrays(**arrays) if (arrays := _host_arrays(LATENESS, tensors)) else Lateness()
+
+
+def read_memory(empty: LongMemory, tensors: State) -> LongMemory:
+    return empty.restored(arrays) if (arrays := _host_arrays(MEMORY, tensors)) else empty
 
 
 def to_arrays(tensors: State) -> dict[str, np.ndarray]:
@@ -166,7 +183,8 @@ class CachedStream:
         device: str | None = None,
         fast: bool = True,
     ) -> None:
-        self.banks, self.cache = Banks(Setup.load(checkpoint, budget, device), fast), Cache()
+        self.banks = Banks(Setup.load(checkpoint, budget, device), fast)
+        self.cache = self.banks.new_cache()
 
     @property
     def setup(self) -> Setup:

@@ -53,11 +53,17 @@ class StreamFile:
         self.fraction_read: float | None = None  # unknown for a pipe
 
     def __iter__(self) -> Iterator[Chunk]:
+        return (Chunk(x, y) for x, y, _ in self.with_tokens())
+
+    def with_tokens(self) -> Iterator[tuple[np.ndarray, np.ndarray, list[list[int]]]]:
+        """Each chunk's x and y, and its rows' categories and words: what `Replay.feed` takes."""
         encoder = RowEncoder()
         for features, y in self.raw_batches():
-            for x in encoder.learn_columns(features, y >= 0):
-                yield Chunk(x, y[: len(x)])
-                y = y[len(x) :]
+            blocks = list(encoder.learn_columns(features, y >= 0))
+            tokens = encoder.column_tokens(features, len(y))
+            for x in blocks:
+                yield x, y[: len(x)], tokens[: len(x)]
+                y, tokens = y[len(x) :], tokens[len(x) :]
 
     def raw_batches(self) -> Iterator[tuple[dict[str, Column], np.ndarray]]:
         """Each batch's features by name, as `RowEncoder` takes them, and its class codes."""

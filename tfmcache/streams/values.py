@@ -14,6 +14,7 @@ from tfmcache.errors import InputError
 from tfmcache.limits import MAX_COLUMNS
 from tfmcache.streams.cells import Cell, Moment, read_value
 from tfmcache.streams.tagged import from_json, to_json
+from tfmcache.streams.tokens import value_tokens
 
 MAX_CATEGORIES = 256  # Remembered per feature. Later ones are hashed, which takes no memory.
 HASHED_CODES = 768
@@ -88,6 +89,7 @@ class RowEncoder:
         self.width = 0
         self._features: dict[Hashable, _Feature] = {}
         self._pick_numbers: Callable[[Any], tuple] | None = None
+        self._categories: list[tuple[Hashable, int]] = []  # features that have held one, with its column
 
     def encode(self, x: Mapping[Any, Any]) -> np.ndarray:
         """The row for a prediction, (width,). Changes nothing, and ignores features never learned."""
@@ -117,6 +119,16 @@ class RowEncoder:
             if stop < len(labelled):
                 self._make_room({key: column[stop] for key, column in cells.items()})
             start = stop
+
+    def tokens(self, x: Mapping[Any, Any]) -> list[int]:
+        """The row's categories and words, for the long memory's tallies. Changes nothing."""
+        return [token for key, column in self._categories for token in value_tokens(x.get(key), column)]
+
+    def column_tokens(self, columns: Mapping[Any, Column], rows: int) -> list[list[int]]:
+        """`tokens` for each row of columns that have been learned."""
+        texts = {key: columns[key] for key, _ in self._categories if key in columns}
+        each = zip(*texts.values(), strict=True) if texts else [()] * rows
+        return [self.tokens(dict(zip(texts, values, strict=True))) for values in each]
 
     def count_unusable(self, x: Mapping[Any, Any]) -> tuple[int, int]:
         """How many of the row's features were never learned, and how many learned ones have no value."""
@@ -199,9 +211,11 @@ class RowEncoder:
             self._adopt(known | changed, width)
 
     def _adopt(self, features: dict[Hashable, _Feature], width: int) -> None:
-        self._features, self.width = features, width
         plain = width > 1 and [feature.number for feature in features.values()] == list(range(width))
-        self._pick_numbers = itemgetter(*features) if plain else None
+        categories = [(key, f.category) for key, f in features.items() if f.category is not None]
+        pick = itemgetter(*features) if plain else None
+        # At once, so that an interrupt leaves all or nothing.
+        vars(self).update(_features=features, width=width, _pick_numbers=pick, _categories=categories)
 
 
 def _read_column(column: Column) -> np.ndarray | list[Cell]:

@@ -11,11 +11,13 @@ from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import DataLoader, Dataset
 
 import priors
+from priors.hardships import Hardships
 from tfmcache.models import build_model, passes, scaling
 from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.schedule import Queries, next_refresh
 from tfmcache.models.state import State, empty_state
-from tfmcache.training.config import TrainConfig
+from tfmcache.training import long_streams
+from tfmcache.training.config import CLASS_COUNTS, TrainConfig
 
 SHORTEST_CONTEXT = 16
 
@@ -35,6 +37,11 @@ class Batch(NamedTuple):
     history: int
     gap: int
     scaled: Scaled | None = None
+    recalled: Tensor | None = None  # see long_streams.recall
+
+    def rows_from(self, first: int) -> "Batch":
+        recalled = None if self.recalled is None else self.recalled[:, first:]
+        return self._replace(x=self.x[:, first:], y=self.y[:, first:], recalled=recalled)
 
 
 def training_queries(config: TrainConfig, model: Model) -> int:
@@ -49,7 +56,7 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
         columns = round(prior.max_columns ** random.uniform(0.6, 1))
     else:
         columns = min(max(round(random.lognormal(math.log(8), 0.65)), 1), prior.max_columns)
-    classes = int(random.choice([2, 4, 8, 16, 32, 64, 100], p=[0.52, 0.17, 0.16, 0.09, 0.03, 0.02, 0.01]))
+    classes = int(random.choice(CLASS_COUNTS, p=np.divide(prior.class_shares, sum(prior.class_shares))))
     classes = min(classes, prior.max_classes, model.max_classes)
     queries = training_queries(config, model)
     is_late = not drifts and not queries and random.random() < prior.delay_share
@@ -62,69 +69,101 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
         history = next_refresh(history - 1)
 
     streams = max(1, round(config.batch * min(1, 24 / (columns + classes))))
+    # Records that are kept as predicted take a gap's worth of rows to begin.
+    rows = history + config.rows + gap * (2 if model.late_rings else 1)
     # Drift is spread over the full length even for a young stream, so that age says nothing about it.
+    length, starts, budget, kinds = max(longest - history, 0) + rows, [0], 0, drifts or prior.drifts
+    if model.recalls and not drifts and random.random() < prior.memory_share:
+        budget = config.long_memory.budget
+        if history >= longest:
+            length = round(rows * max(prior.longest / rows, 1) ** random.random() ** 0.7)
+            kinds = (
+                ["recurring"] if "recurring" in kinds and random.random() < prior.returning_share else kinds
+            )
+        streams, starts = long_streams.plan_stretches(streams, rows, length if history >= longest else rows)
     x, y, *_ = priors.sample(
         streams,
-        max(longest, history) + config.rows + gap,
+        length,
         columns,
         classes,
         seed=int(random.integers(2**62)),
-        drifts=drifts or prior.drifts,
+        drifts=kinds,
         temporal_share=prior.temporal_share,
+        hardships=Hardships(
+            prior.rare_share, prior.identifier_share, prior.in_turn_share, prior.turnover_share
+        ),
         device=next(model.parameters()).device,
     )
-    rows = history + config.rows + gap
-    first = 0
+    x, y = x[:, : max(starts) + rows].double(), y[:, : max(starts) + rows]
+
+    def stretches(whole: Tensor) -> Tensor:
+        return torch.cat([whole[:, start : start + rows] for start in starts])
+
+    batch = Batch(stretches(x), stretches(y), classes, 0 if queries else history, gap)
+    if model.recalls:
+        late = gap or config.rows * bool(
+            queries or config.validation == "split"
+        )  # queries see no label of theirs
+        batch = batch._replace(recalled=stretches(long_streams.recall(model, budget, x, y, classes, late)))
     if queries and not drifts and random.random() < 0.5:  # a context of any length, as users give
         context = rows - queries
-        first = context - round(context * min(SHORTEST_CONTEXT / context, 1) ** random.random())
-    return Batch(x[:, first:rows].double(), y[:, first:rows], classes, 0 if queries else history, gap)
-
-
-def _empty_state(model: Model, batch: Batch) -> State:
-    streams, rows, columns = batch.x.shape
-    capacity = min(model.config.window, rows) if model.config.mask == "sliding" else rows
-    return empty_state(
-        model.layout(columns, model.class_slots(batch.classes), capacity), streams, batch.x.device
-    )
+        return batch.rows_from(
+            context - round(context * min(SHORTEST_CONTEXT / context, 1) ** random.random())
+        )
+    return batch
 
 
 def scale_batch(model: Model, batch: Batch, queries: int = 0) -> Batch:
     """Does ahead of time what `predict_batch` would, as far as no weights are needed."""
     if batch.scaled or not model.cacheable:
         return batch
-    x, _, _, history, gap, _ = batch
-    learned, late = x.shape[1] - gap - queries, None
+    x, y, classes, history, gap, _, recalled = batch
+    streams, rows, columns = x.shape
+    learned, late = rows - gap - queries, None
     if gap:
-        gaps = torch.full((len(x), learned - history, 1), float(gap), device=x.device)
-        late = Queries(x[:, history + gap :], torch.arange(history, learned, device=x.device), gaps)
-    capacity = min(model.config.window, x.shape[1]) if model.config.mask == "sliding" else x.shape[1]
-    state = empty_state(scaling.layout(x.shape[2], capacity), len(x), x.device)
+        asked, position = slice(history + gap, rows), torch.arange(history, learned, device=x.device)
+        late = Queries(
+            x[:, asked],
+            position,
+            torch.full((streams, len(position), 1), float(gap), device=x.device),
+            one_hot(y[:, asked], model.class_slots(classes)).float(),
+            position + gap,
+            None if recalled is None else recalled[:, asked, 1],
+        )
+    state = empty_state(
+        scaling.layout(columns, model.ring_rows(rows), model.config.absence), streams, x.device
+    )
     return batch._replace(scaled=Scaled(*scaling.scale_and_learn(x[:, :learned], state, late), state))
 
 
 def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor, Tensor]:
     """Logits and true labels: test-then-train after the history, or for the last `queries` rows at once."""
-    x, y, classes, history, gap, scaled = scale_batch(model, batch, queries)
-    labels = one_hot(y[:, : y.shape[1] - gap - queries], model.class_slots(classes)).float()
-    state = _empty_state(model, batch)
+    x, y, classes, history, gap, scaled, answers = scale_batch(model, batch, queries)
+    streams, rows, columns = x.shape
+    slots, learned = model.class_slots(classes), rows - gap - queries
+    labels = one_hot(y[:, :learned], slots).float()
+    state = empty_state(model.layout(columns, slots, model.ring_rows(rows)), streams, x.device)
+
+    def recalled(start: int, stop: int) -> Tensor | None:
+        return None if answers is None else answers[:, start:stop, 0]
+
     if scaled is None:
-        passes.encode_context(model, state, x[:, :-queries], labels)
+        passes.encode_context(model, state, x[:, :learned], labels, recalled(0, learned))
     else:
         cells, late, scaler = scaled
         state |= scaler
         if not queries:
             if history:
-                passes.skim(model, state, cells[:, :history], labels[:, :history])
-            late = late and late.within(slice(history, cells.shape[1]))
-            return passes.advance(model, state, cells[:, history:], labels[:, history:], late), y[
-                :, history + gap :
-            ]
+                passes.skim(model, state, cells[:, :history], labels[:, :history], recalled(0, history))
+            late = late and late.within(slice(history, learned))
+            scored = cells[:, history:], labels[:, history:], late, recalled(history, learned)
+            return passes.advance(model, state, *scored), y[:, history + gap :]
         # Asking nothing on the way spares a two-pass family its second pass.
         nothing = None if model.binds_labels_late else Queries(cells[:, :0], y[0, :0], labels[:, :0])
-        passes.advance(model, state, cells, labels, nothing)
-    gaps = torch.arange(queries, device=x.device).float()[None, :, None].expand(len(x), -1, -1)
-    return passes.query(model, state, x[:, -queries:], gaps)[0], y[:, -queries:]
+        passes.advance(model, state, cells, labels, nothing, recalled(0, learned))
+    gaps = torch.arange(queries, device=x.device).float()[None, :, None].expand(streams, -1, -1)
+    unseen = answers if answers is None else answers[:, learned:, -1]
+    return passes.query(model, state, x[:, learned:], gaps, unseen)[0], y[:, learned:]
 
 
 def loss_and_accuracy(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,12 @@ import torch
 
 from priors.drift import DRIFTS
 from tfmcache.errors import InputError
-from tfmcache.limits import MAX_CLASSES, MAX_COLUMNS
+from tfmcache.limits import MAX_BUDGET, MAX_CLASSES, MAX_COLUMNS
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.models.config import FAMILIES, ModelConfig
 from tfmcache.overrides import parse_overrides, unknown
+
+CLASS_COUNTS = [2, 4, 8, 16, 32, 64, 100]
 
 
 @dataclass
@@ -22,6 +24,17 @@ class PriorConfig:
     max_columns: int = 128
     max_classes: int = MAX_CLASSES  # or the family's own limit, if that is lower
     delay_share: float = 0.15  # of batches whose labels arrive late
+    # Of batches with up to each of CLASS_COUNTS.
+    class_shares: list[float] = field(default_factory=lambda: [0.52, 0.17, 0.16, 0.09, 0.03, 0.02, 0.01])
+    # Shares of streams; see priors/hardships.py.
+    rare_share: float = 0.0
+    identifier_share: float = 0.0
+    in_turn_share: float = 0.0
+    turnover_share: float = 0.0
+    # For a model with a long memory.
+    memory_share: float = 0.7  # of batches, in which it is on
+    longest: int = 24_000  # rows in a stream
+    returning_share: float = 0.2  # of the long batches, which hold recurring concepts only
 
 
 @dataclass
@@ -55,10 +68,15 @@ class TrainConfig(ModelConfig):
     wandb_project: str | None = "tfmcache"  # null logs to the CSV file alone
 
 
-MAY_BE_ZERO = {"seed", "weight_decay", "warmup_steps", "history", "inducing", "temporal_share", "delay_share"}
+SHARES = {item.name for item in fields(PriorConfig) if item.name.endswith("_share")}
+MAY_BE_ZERO = {"seed", "weight_decay", "warmup_steps", "history", "inducing", *SHARES}
 MAY_BE_ZERO |= {"workers", "queries", "validation_streams"}
 NO_EFFECT = {"out", "device", "workers", "validate_every", "save_every", "wandb_project"}  # on a run's result
-UPPER_LIMITS = {"temporal_share": 1, "delay_share": 1, "max_columns": MAX_COLUMNS, "max_classes": MAX_CLASSES}
+UPPER_LIMITS: dict[str, float] = dict.fromkeys(SHARES, 1) | {
+    "max_columns": MAX_COLUMNS,
+    "max_classes": MAX_CLASSES,
+}
+UPPER_LIMITS |= {"budget": MAX_BUDGET, "recent_share": 0.99}
 
 
 def _check_ranges(config: Any) -> None:
@@ -95,6 +113,8 @@ def resolve(config: TrainConfig) -> TrainConfig:
     _check_ranges(config)
     if config.rows < 16 or config.prior.max_classes < 2 or not config.prior.drifts:
         raise InputError("training needs at least 16 rows, 2 classes and one drift kind")
+    if len(shares := config.prior.class_shares) != len(CLASS_COUNTS) or min(shares) < 0 or not sum(shares):
+        raise InputError(f"prior.class_shares needs a share for each of {CLASS_COUNTS} classes")
     if config.queries >= config.rows or min(config.short_contexts, default=1) < 1:
         raise InputError("queries must be fewer than rows, and short_contexts above 0")
     for size in (config.nanotabpfn, config.nanotabicl):

@@ -11,6 +11,7 @@ from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source, load_checkpoint, save_checkpoint
 from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.training.batches import Batch, loss_and_accuracy, predict_batch
+from tfmcache.training.long_streams import recall
 
 SCORED_ROWS = 256
 
@@ -28,14 +29,17 @@ def finetune(
     model = copy.deepcopy(start.model).requires_grad_(True)
     optimizer, random = torch.optim.AdamW(model.parameters(), lr), np.random.default_rng(0)
     scored = min(SCORED_ROWS, len(y))
+    stream, labels = torch.tensor(x[None]).double(), torch.tensor(y[None])
+    recalled = (
+        recall(model, model.config.long_memory.budget, stream, labels, classes) if model.recalls else None
+    )
     with flush_denormals():
         for _ in range(steps):
             first = int(random.integers(len(y) - scored + 1))
             history = min(first, model.config.window) // REFRESH_PERIOD * REFRESH_PERIOD
             rows = slice(first - history, first + scored)
-            batch = Batch(
-                torch.tensor(x[None, rows]).double(), torch.tensor(y[None, rows]), classes, history, 0
-            )
+            part = None if recalled is None else recalled[:, rows]
+            batch = Batch(stream[:, rows], labels[:, rows], classes, history, 0, recalled=part)
             optimizer.zero_grad()
             losses, _ = loss_and_accuracy(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))
             losses.mean().backward()

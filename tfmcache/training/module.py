@@ -34,7 +34,7 @@ class Pretraining(lightning.LightningModule):
             start = load_checkpoint(config.init)
             self.earlier_training = start.training
             try:
-                self.model.load_state_dict(start.model.state_dict())
+                self.model.start_from(start.model)
             except RuntimeError:
                 raise InputError(f"init={config.init} is of another family or size than this run") from None
         self.totals = {"seconds": 0.0, "streams": 0.0, "rows": 0.0}  # of training alone; kept across resumes

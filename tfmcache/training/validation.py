@@ -35,7 +35,7 @@ def score_streams(config: TrainConfig, model: Model) -> pd.DataFrame:
     for ((*_, draw), [kind]), drawn in zip(keys, source.load(keys), strict=True):
         batch = move_data_to_device(drawn, next(model.parameters()).device)
         for protocol, first in first_rows.items():
-            part = batch._replace(x=batch.x[:, first:], y=batch.y[:, first:])
+            part = batch.rows_from(first)
             pairs = torch.stack(loss_and_accuracy(*predict_batch(model, part, queries)), 1).tolist()
             scores += [(protocol, kind, draw * STREAMS_PER_DRAW + n, *pair) for n, pair in enumerate(pairs)]
     return pd.DataFrame(scores, columns=["protocol", "drift", "stream", "loss", "accuracy"])

@@ -121,7 +121,10 @@ class Bench:
         return Stream(self.stream.name, self.stream.x[rows], self.stream.y[rows])
 
     def _replay(self, budget: int) -> Replay:
-        return Replay(self.checkpoint, self.setup.model.mask.rows_held(budget), device=self.device)
+        model = self.setup.model
+        return Replay(
+            self.checkpoint, budget if model.recalls else model.ring_rows(budget), device=self.device
+        )
 
     def _serve(self, path: Learner, start: int, stop: int) -> None:
         """Untimed."""

@@ -23,6 +23,7 @@ class Stream:
     drifts: tuple[int, ...] = ()  # the first row of each new concept, where that is known
     raw: pd.DataFrame | None = None  # the values that x was encoded from
     arrivals: np.ndarray | None = None  # (rows,) the row just before which each label comes, if not the next
+    tokens: list[list[int]] | None = None  # each row's categories and words
 
     @classmethod
     def encode(cls, name: str, raw: pd.DataFrame, labels: Any) -> "Stream":
@@ -30,7 +31,13 @@ class Stream:
         encoder, columns = RowEncoder(), {key: raw[key].to_numpy() for key in raw}
         blocks = list(encoder.learn_columns(columns, np.ones(len(raw), bool)))
         x = [np.pad(b, [(0, 0), (0, encoder.width - b.shape[1])], constant_values=np.nan) for b in blocks]
-        return cls(name, np.concatenate(x), pd.factorize(np.asarray(labels))[0], raw=raw)
+        return cls(
+            name,
+            np.concatenate(x),
+            pd.factorize(np.asarray(labels))[0],
+            raw=raw,
+            tokens=encoder.column_tokens(columns, len(raw)),
+        )
 
     def rows(self) -> Iterator[tuple[dict[Any, Any], int]]:
         """Raw values by name, with the label, as River's datasets give them."""
@@ -48,4 +55,5 @@ class Stream:
         rows = len(self.y)
         order = np.lexsort((np.random.default_rng(seed).random(rows), np.arange(rows) // block))
         raw = None if self.raw is None else self.raw.iloc[order]
-        return replace(self, x=self.x[order], y=pd.factorize(self.y[order])[0], raw=raw)
+        tokens = self.tokens and [self.tokens[row] for row in order]
+        return replace(self, x=self.x[order], y=pd.factorize(self.y[order])[0], raw=raw, tokens=tokens)

@@ -61,7 +61,7 @@ class Replayed(Replayer):
     def replay(self, stream: Stream) -> Iterator[np.ndarray]:
         for start in range(0, len(stream.y), REPLAY_ROWS):
             rows = slice(start, start + REPLAY_ROWS)
-            yield self.model.feed(stream.x[rows], stream.y[rows])
+            yield self.model.feed(stream.x[rows], stream.y[rows], stream.tokens and stream.tokens[rows])
 
 
 @dataclass

@@ -9,8 +9,9 @@ from torch import Tensor
 from tfmcache.errors import InputError
 from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig
+from tfmcache.models.long_memory.memory import EXPERTS, FACTS
 from tfmcache.models.memory import Entry, Memory
-from tfmcache.models.nanotabstream import fits, records, summary, votes
+from tfmcache.models.nanotabstream import fits, recall, records, summary, votes
 from tfmcache.models.nanotabstream import rows as row_stage
 from tfmcache.models.nanotabstream.layers import Axis, Named, copy_by_name, widths
 from tfmcache.models.nanotabstream.mixer import Mixer
@@ -24,6 +25,7 @@ class NanoTabStream(Model):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.stages = stages = config.nanotabstream
+        self.recalls = stages.recall
         self.fits = list(fits.terms(stages))
         self.is_surprised = stages.surprise and bool(self.fits)
         experts: dict[str, Axis] = {
@@ -32,6 +34,7 @@ class NanoTabStream(Model):
             "neighbours": row_stage.NEIGHBOURS * stages.probe,
             "last_labels": list(row_stage.LAG_AGES) * stages.last_labels,
             "class_shares": stages.class_shares,
+            "recalled": EXPERTS * stages.recall,
         }
         if not widths(experts) or min(stages.horizons, default=0) < 1:
             raise InputError("nanotabstream needs at least one expert, and horizons of at least one row")
@@ -39,11 +42,13 @@ class NanoTabStream(Model):
         situation: dict[str, Axis] = {
             "surprise": records.axis(stages, self.fits) if self.is_surprised else 0,
             "lateness": 2,
+            "facts": FACTS * stages.recall,
         }
         mixer_inputs: dict[str, Axis] = {
             "concentration": {ring: experts[f"{ring}_sharp"] for ring in ("long", "recent")},
             "lateness": 2,
             "row": stages.row_width,
+            "facts": FACTS * stages.recall,
         }
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self.summary = summary.Summary(stages)
@@ -89,7 +94,7 @@ class NanoTabStream(Model):
         stages, fields, count = self.stages, self._fields(memory.state), cells.shape[1]
         # The metrics are differences of large dot products, which half precision would erase.
         with torch.autocast(cells.device.type, enabled=False):
-            # 1. Describe each row, and apply the regressions of the last refresh.
+            # 1. Describe each row, with the answers of the last refresh's regressions and of the long memory.
             rows, parts, entries = self._describe(cells, fields, memory)  # mostly (streams, rows, columns)
             rings = {name: memory.read(name, entry) for name, entry in entries.items()}
 
@@ -113,7 +118,13 @@ class NanoTabStream(Model):
                 answers["class_shares"] = shares.expand(-1, count, -1)[:, :, None]
 
             # 4. Mix the answers into logits (streams, rows, classes).
-            return torch.where(counts > 0, self.mixer(rows | answers, inputs, kernels, memory), UNSEEN_LOGIT)
+            logits, gates = self.mixer(rows | answers, rows | inputs, kernels, memory)
+            logits = torch.where(is_held := counts > 0, logits, UNSEEN_LOGIT)
+            return (
+                recall.restore_classes(logits, is_held, gates["restore"][:, :, 0], rows)
+                if stages.recall
+                else logits
+            )
 
     def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         if not self.stages.late_records:
@@ -165,6 +176,8 @@ class NanoTabStream(Model):
     ) -> tuple[Named, Named, dict[str, Entry]]:
         """The rows, the parts of their keys, and their entries in the votes' rings, which this writes."""
         rows = row_stage.describe(self.stages, cells, fields, memory)
+        if self.recalls:
+            rows |= recall.describe(memory.recalled)
         if self.fits:
             rows["fits"] = (
                 fits.predict(rows, fields["coefficients"], memory.state) if fitted is None else fitted

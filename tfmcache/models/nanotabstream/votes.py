@@ -36,6 +36,7 @@ LONG_START = {
     "clock": [-0.5, 0.5, -1.0, -1.0, -1.0],
     "linear_fit": [-1.0, -1.0, -1.0, 4.0, -1.0],
     "additive_fit": [-1.0, 1.0, 1.0, -1.0, -1.0],
+    "concept": [-1.0, 1.0, -1.0, -1.0, 1.0],
     "power": [1.4, -1.0, -2.0, -2.0, -2.0],
 }
 RECENT_START = {
@@ -47,11 +48,16 @@ RECENT_START = {
     "last_label": [-2.0, -2.0, 0.5, 1.7],
     "label_before": [-2.0, -2.0, -2.0, 1.0],
     "temporal_fit": [-1.0, -1.0, 2.0, -1.0],
+    "concept": [-1.0, -1.0, -1.0, -1.0],
 }
 
 
 def _key_fits(config: NanoTabStreamConfig, ring: str) -> list[str]:
-    return [fit for fit in KEY_FITS[ring] if fit in fits.terms(config)]
+    return [fit for fit in KEY_FITS[ring] if fit in fits.terms(config)] + ["concept"] * _recalls(config)
+
+
+def _recalls(config: NanoTabStreamConfig) -> bool:
+    return config.recall and config.recalled_votes
 
 
 def _corrects(config: NanoTabStreamConfig, ring: str) -> bool:
@@ -70,6 +76,7 @@ def experts(config: NanoTabStreamConfig) -> dict[str, Axis]:
             "soft": True,
             "sharp": config.sharp_votes,
             "corrected": _corrects(config, ring),
+            "recalled": ring == "recent" and _recalls(config),
         }.items()
     }
 
@@ -88,6 +95,7 @@ def layout(config: NanoTabStreamConfig, columns: int, classes: int, rows: int) -
         keys |= dict.fromkeys(["last_label", "label_before"] * config.last_labels, classes)
         keys |= {name + power: columns for power in ("", "_squares") for name in coordinates(config)}
         values = {"labels": classes, "fit": classes * _corrects(config, "recent")}
+        values["concept"] = classes * _recalls(config)
         recent = min(config.recent_rows, rows)
         fields |= {"recent_keys": Field(recent, keys), "recent_values": Field(recent, widths(values))}
     return fields
@@ -106,6 +114,8 @@ def key_parts(config: NanoTabStreamConfig, rows: Named, memory: Memory) -> Named
         parts[f"{name}_squares"] = rows[name] * rows[name] - rows["present"]
     if "fits" in rows:
         parts |= zip(fits.terms(config), root(rows["fits"]).unbind(2), strict=True)
+    if _recalls(config):
+        parts["concept"] = root(rows["concept"])
     if config.last_labels:
         parts["last_label"], parts["label_before"], _ = rows["last_labels"].unbind(2)
     if config.long_votes:
@@ -124,7 +134,7 @@ def entries(config: NanoTabStreamConfig, rows: Named, parts: Named, fields: Layo
     def values(ring: str) -> Entry:
         field = fields[f"{ring}_values"]
         fit = {"fit": _corrected_fit(config, rows, ring)} if "fit" in field.widths else {}
-        return lambda labels: field.join(fit | {"labels": labels})
+        return lambda labels: field.join(rows | fit | {"labels": labels})
 
     found: dict[str, Entry] = {"long_keys": long_keys, "long_values": values("long")}
     if config.recent_votes:
@@ -295,6 +305,8 @@ class VoteHeads(nn.Module):
         if "fit" in soft:
             own = _corrected_fit(self.config, rows, ring)[:, :, None]
             votes["corrected"] = (own + soft["labels"] - soft["fit"]).clamp(0, 1)
+        if "concept" in soft:
+            votes["recalled"] = (rows["concept"][:, :, None] + soft["labels"] - soft["concept"]).clamp(0, 1)
         return {f"{ring}_{kind}": vote for kind, vote in votes.items()}
 
 
