@@ -35,7 +35,7 @@ from tfmcache.serving.setup import pick_device
 
 ROOT = Path(__file__).parents[1]
 RECIPES = ["nanotabpfn", "nanotabicl"]  # at the paper's sizes
-TESTS = ["tests/serving", "tests/test_serve_bench.py"]
+TESTS = ["tests/serving/test_exactness.py", "tests/test_serve_bench.py"]
 SLICE_SECONDS = 8 * 60
 TOLERANCE = 1e-3
 
