@@ -8,5 +8,4 @@ parameters:
   config: {value: configs/compact/nanotabstream.yaml}
   seed: {values: [0, 1]}
   stream: {values: [electricity, noaa, agr_a, sea_g, tree_r]}
-  limit: {value: 3000}
   data: {value: null}  # the folder of stream files

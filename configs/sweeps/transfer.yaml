@@ -9,5 +9,4 @@ parameters:
   recency_bias: {values: [false, true]}
   seed: {values: [0, 1]}
   stream: {values: [electricity, noaa, agr_a, sea_g, tree_r]}
-  limit: {value: 3000}
   data: {value: null}  # the folder of stream files

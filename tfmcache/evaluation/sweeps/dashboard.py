@@ -38,7 +38,8 @@ def _against_budget(metric: str) -> dict[str, Any]:
     return _lines(f"bench/{metric}", "budget", xscale="log", yscale="log")
 
 
-BY_DRIFT = [f"val/accuracy_{drift}" for drift in DRIFTS]
+ACCURACIES = ["val_split/accuracy", "val/accuracy"]  # a run logs one; a scatter plot shows the first
+BY_DRIFT = [f"{name}_{drift}" for name in ACCURACIES for drift in DRIFTS]
 BY_WINDOW = _lines("prior_accuracy", "window", panel="drift", xscale="log")
 THROUGHPUT = {"kind": "summary", "metrics": ["train/rows_per_second"]}
 BENCH_TABLE = {"kind": "summary", "metrics": ["bench/mean_ms", "bench/cpu_ms_per_row", "bench/agreement"]}
@@ -46,9 +47,9 @@ BENCH_TABLE = {"kind": "summary", "metrics": ["bench/mean_ms", "bench/cpu_ms_per
 SECTIONS = {
     "Training": [
         Panel("drift", "Accuracy per drift kind", "bars", BY_DRIFT, _pivot("prior_accuracy", "drift")),
-        Panel("window", "Accuracy by window", "scatter", ["val/accuracy"], BY_WINDOW, x="window"),
+        Panel("window", "Accuracy by window", "scatter", ACCURACIES, BY_WINDOW, x="window"),
         Panel(
-            "validation", "Accuracy on the prior", "lines", ["val/accuracy"], _lines("val/accuracy", "step")
+            "validation", "Accuracy on the prior", "lines", ACCURACIES, _lines("validation_accuracy", "step")
         ),
         Panel("loss", "Training loss", "lines", ["train/loss"], _lines("train/loss", "step")),
         Panel("throughput", "Training rows per second", "bars", ["train/rows_per_second"], THROUGHPUT),

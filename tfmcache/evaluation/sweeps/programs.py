@@ -18,16 +18,20 @@ Checked = tuple[Any, Callable[[], list[Measurement]]]  # a job's identity, and h
 
 
 def _training_rows(checkpoint: Path) -> list[Measurement]:
-    # A resumed run may have written a step twice.
-    log = pd.read_csv(checkpoint.with_name(METRICS_FILE)).drop_duplicates("step", keep="last")
-    curves: Any = log.melt("step", ["train/loss", "val/accuracy"], "metric").dropna().to_dict("records")
-    last = log.iloc[-1]
-    by_drift = {drift: last[f"val/accuracy_{drift}"] for drift in DRIFTS} | {"mean": last["val/accuracy"]}
-    return [
-        *({"drift": drift, "metric": "prior_accuracy", "value": value} for drift, value in by_drift.items()),
-        {"metric": "train/rows_per_second", "value": last["train/rows_per_second"]},
-        *curves,
-    ]
+    log = pd.read_csv(checkpoint.with_name(METRICS_FILE)).groupby("step").last()
+    last = log.ffill().iloc[-1]
+
+    def curve(column: str, metric: str, **axes: str) -> list[Measurement]:
+        points = log[column].dropna().items()
+        return [axes | {"step": step, "metric": metric, "value": value} for step, value in points]
+
+    rows = curve("train/loss", "train/loss") + measurements(last[["train/rows_per_second"]].to_dict())
+    for column in log.columns[log.columns.str.fullmatch("val.*/accuracy")]:
+        protocol = column.removesuffix("/accuracy")
+        rows += curve(column, "validation_accuracy", protocol=protocol)
+        for drift, name in ({drift: f"{column}_{drift}" for drift in DRIFTS} | {"mean": column}).items():
+            rows += measurements({"prior_accuracy": last[name]}, protocol=protocol, drift=drift)
+    return rows
 
 
 def _bench_rows(report: Report) -> list[Measurement]:
