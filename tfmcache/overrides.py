@@ -50,7 +50,7 @@ def _conform(kind: Any, value: Any, key: str = "") -> Any:
         kind = get_args(kind)[0]
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise unknown(key, value, get_args(kind))
-    if get_origin(kind) is list and isinstance(value, str | int | float):
+    if get_origin(kind) is list and isinstance(value, str | int | float) and not str(value).startswith("${"):
         return [value]
     if not isinstance(value, dict):
         return value

@@ -1,4 +1,3 @@
 model: nanotabpfn
-nanotabpfn: {layers: 2, width: 32, heads: 2, hidden: 64, classes: 2}
-lr: 1.0e-2
-steps: 400
+nanotabpfn: {layers: 3, width: 32, heads: 2, hidden: 64, classes: 2}
+lr: 6.0e-3

@@ -4,7 +4,7 @@ streams: [noaa]
 limit: 1300
 timing_warmup: 1000  # the memory is full
 queries: [1, 10, 100]
-redo: [tfmcache_rows, reencode]  # times are only comparable within one run
+redo: ${learners}  # times are only comparable within one run
 reports:
   queries: {kind: query_cost}
   queries_curves: {kind: lines, x: queries, metric: call_ms, xscale: log, yscale: log}

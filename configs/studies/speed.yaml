@@ -7,7 +7,7 @@ options:
   tfmcache_dicts: {device: cpu}
 limit: 8192
 timing_warmup: 2048  # the cache is full, and Java has compiled its hot paths
-redo: [tfmcache_dicts, tfmcache, arf, srp, river_arf]  # times are only comparable within one run
+redo: ${learners}  # times are only comparable within one run
 reports:
   speed: {kind: summary, metrics: [accuracy, ms_per_row, median_ms, p99_ms]}
   speed_pareto: {kind: pareto, where: {stream: [electricity, agr_a, rbf_m]}}

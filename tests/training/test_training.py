@@ -1,10 +1,14 @@
 import csv
+import json
+import runpy
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -14,6 +18,7 @@ from tfmcache.errors import InputError
 from tfmcache.models import build_model
 from tfmcache.models.checkpoint import load_checkpoint, save_checkpoint
 from tfmcache.models.config import FAMILIES
+from tfmcache.serving.replay import Replay
 from tfmcache.training.batches import draw_batch, predict_batch
 from tfmcache.training.config import load_config
 from tfmcache.training.run import main, run_name, train
@@ -212,6 +217,50 @@ def test_the_recipe_is_the_one_that_made_the_shipped_checkpoint():
     recipe, used = load_config([f"config={ROOT}/configs/default.yaml"]), load_checkpoint().training["config"]
     for key in ("model", "mask", "window", "steps", "batch", "lr", "optimizer", "seed", "warmup_steps"):
         assert getattr(recipe, key) == used[key]
+
+
+@pytest.mark.parametrize("name", ["nanotabpfn", "nanotabicl", "nanotabpfn-causal"])
+def test_the_papers_families_ship_with_their_recipes_and_have_learned(name):
+    recipe, shipped = load_config([f"config=checkpoints/{name}"]), load_checkpoint(name)
+    used, values = shipped.training["config"], asdict(recipe)
+    assert recipe.steps == shipped.training["metrics"]["step"]
+    for key in (
+        recipe.model,
+        "mask",
+        "window",
+        "recency_bias",
+        "init",
+        "rows",
+        "batch",
+        "lr",
+        "warmup_steps",
+    ):
+        assert values[key] == used[key]
+    assert used["prior"].items() <= values["prior"].items()
+    x = np.random.default_rng(0).normal(size=(400, 3))
+    y = (x[:, 0] * x[:, 1] > 0).astype(int)
+    assert (Replay(name).feed(x, y).argmax(1) == y)[200:].mean() > 0.85
+
+
+def test_the_mask_study_pairs_streams(tmp_path):
+    shared = {"model": "nanotabpfn", "window": 8, "recency_bias": False, "short_contexts": [8], "seed": 0}
+    difficulty = np.random.default_rng(0).uniform(0.5, 0.8, 4)
+    for mask, gains in {
+        "bidirectional": {"val_split": 0, "val_last8": 0.07},
+        "sliding": {"val_split": 0.1},
+    }.items():
+        (tmp_path / mask).mkdir()
+        (tmp_path / mask / "config.json").write_text(json.dumps(shared | {"mask": mask}))
+        rows = [
+            {"protocol": protocol, "drift": drift, "stream": stream, "accuracy": base + gain}
+            for protocol, gain in gains.items()
+            for drift in DRIFTS
+            for stream, base in enumerate(difficulty)
+        ]
+        pd.DataFrame(rows).to_csv(tmp_path / mask / "validation.csv")
+    study = runpy.run_path(str(ROOT / "benchmarks" / "mask_study.py"))
+    tables = study["report"](study["read_runs"](tmp_path))
+    assert "| sliding 8 | +10.0 ± 0.0" in tables and "bidirectional, last 8 | +3.0 ± 0.0" in tables
 
 
 def test_imports_point_one_way():

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from tfmcache.errors import InputError
+from tfmcache.limits import MAX_BUDGET
 from tfmcache.models import build_model
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.training import batches, optimizers
@@ -23,7 +24,7 @@ class Pretraining(lightning.LightningModule):
         self.config = config
         torch.manual_seed(config.seed)
         self.model = build_model(config)
-        if config.mask == "sliding" and (length := (config.history or 0) + config.rows) <= config.window:
+        if (length := (config.history or 0) + config.rows) <= self.model.mask.reach <= MAX_BUDGET:
             raise InputError(
                 f"streams of {length} rows never outgrow a window of {config.window}: raise rows"
             )
