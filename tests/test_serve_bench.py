@@ -10,7 +10,7 @@ from scipy.stats import binomtest
 
 from tfmcache.cli import run_command
 from tfmcache.errors import InputError
-from tfmcache.evaluation.bench.command import main
+from tfmcache.evaluation.bench.command import main, parse_arguments, prepare
 from tfmcache.evaluation.bench.intervals import accuracy_interval, difference_interval
 from tfmcache.evaluation.bench.measure import Bench, built_in_stream, parse_budgets
 from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, working_mb
@@ -42,6 +42,10 @@ def test_a_range_means_the_papers_budgets():
     assert parse_budgets("128..2000") == [128, 250, 500, 1000, 2000]
     assert parse_budgets("200..600") == [200, 250, 500, 600]
     assert parse_budgets("64, 32,64") == [32, 64]
+
+
+def test_the_default_is_the_papers_model():
+    assert prepare(parse_arguments([])).setup.model.config.model == "nanotabpfn"
 
 
 def test_the_json_and_the_plot_cover_every_path(outputs):

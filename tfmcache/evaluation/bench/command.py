@@ -20,7 +20,12 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(prog="tfmcache bench", description=__doc__)
     add = parser.add_argument
     add("--budgets", default="128..2000", help="a comma list or a range (default: 128..2000, five budgets)")
-    add("--checkpoint", metavar="NAME_OR_PATH", help="a causal or sliding model (default: the shipped one)")
+    add(
+        "--checkpoint",
+        default="nanotabpfn",
+        metavar="NAME_OR_PATH",
+        help="a causal or sliding model (default: %(default)s)",
+    )
     add("--stream", metavar="FILE", help="a data file, label last (default: a built-in drifting stream)")
     add("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
     add("--rows", type=int, default=200, help="rows scored, each re-encoded per budget (default: 200)")
