@@ -61,9 +61,8 @@ class Progress(lightning.Callback):
             "started_from": module.earlier_training,
         }
         save_checkpoint(module.model, self.out / MODEL_FILE, training)
-        trainer.progress_bar_metrics.update(
-            loss=metrics["train/loss"], done=f"{min(module.progress(trainer.global_step), 1):.0%}"
-        )  # type: ignore[arg-type]
+        done = min(module.progress(trainer.global_step), 1)
+        trainer.progress_bar_metrics.update(loss=metrics["train/loss"], percent_done=100 * done)
         for logger in trainer.loggers:
             logger.log_metrics(metrics, trainer.global_step)
             logger.save()

@@ -31,6 +31,7 @@ from tfmcache.training.module import Pretraining
 from tfmcache.training.progress import METRICS_FILE, MODEL_FILE, Progress
 
 RESUME_FILE = "resume.ckpt"
+IS_FIRST_RANK = rank_zero_only.rank == 0  # type: ignore[attr-defined]  # DDP reruns the command for the others
 # Not cuDNN's kernels, which are planned anew for each of a run's many shapes.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 NOISE = (
@@ -90,7 +91,7 @@ def train(arguments: Sequence[str]) -> Path:
     module = Pretraining(config)
     out = Path(config.out or f"runs/{run_name(config)}").expanduser()
     resume, run = out / RESUME_FILE, None
-    if rank_zero_only.rank == 0:
+    if IS_FIRST_RANK:
         _claim_folder(config, out)
         run = start_run(config.wandb_project, out, asdict(config))
     if resume.exists():
@@ -127,7 +128,7 @@ def train(arguments: Sequence[str]) -> Path:
 def _next_commands(checkpoint: Path) -> str:
     path = shlex.quote(str(checkpoint))
     if not load_checkpoint(checkpoint).model.cacheable:
-        return f"score it:     python study.py validation learners=reencode checkpoint={path}"
+        return f"score it:     python study.py validation learners=reencode streams=sine checkpoint={path}"
     bench = "python serve_bench.py" if Path(sys.argv[0]).name == "train.py" else "tfmcache bench"
     return (
         f"score it:     tfmcache evaluate FILE --checkpoint {path}\n"
@@ -141,5 +142,5 @@ def main(arguments: Sequence[str]) -> None:
         print(OmegaConf.to_yaml(asdict(load_config([]))))
         return
     checkpoint = train(arguments)
-    if rank_zero_only.rank == 0:
+    if IS_FIRST_RANK:
         print(f"checkpoint:   {checkpoint}\n{_next_commands(checkpoint)}")

@@ -42,7 +42,7 @@ def score_streams(config: TrainConfig, model: Model) -> pd.DataFrame:
 
 
 def summarise(scores: pd.DataFrame) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for protocol, streams in scores.groupby("protocol"):
         kinds = streams.groupby("drift")[["loss", "accuracy"]].mean()
         metrics |= {f"{protocol}/{name}": float(value) for name, value in kinds.mean().items()}
