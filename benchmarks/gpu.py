@@ -100,7 +100,7 @@ def bench(name: str, options: Options) -> Result:
 
 
 def pool(options: Options) -> Result:
-    """Many streams of the default checkpoint, stepped together."""
+    """Many streams of the default checkpoint at a budget of 2,048, stepped together."""
     return as_result(paths.pool(options.device, 16, 1) if options.toy else paths.pool(options.device))
 
 

@@ -50,6 +50,10 @@ def seconds(function: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - started
 
 
+def ring_rows(replayed: Replay) -> int:
+    return replayed.setup.model.ring_rows(replayed.setup.budget)
+
+
 def sizes(device: str) -> Table:
     """Milliseconds per row with a full cache, through StreamClassifier and the replay."""
     shapes = [(1, 2), (10, 2), (100, 2), (1000, 2), (10, 10), (10, 100)]
@@ -57,13 +61,13 @@ def sizes(device: str) -> Table:
     cases += [(name, columns, 2) for name in SHIPPED if name != "default" for columns in (10, 100)]
     for name, columns, classes in cases:
         replayed = Replay(name, device=device)
-        full = replayed.setup.budget
+        full = ring_rows(replayed)
         x, y = draw(full + 4 * REFRESH_PERIOD, columns, classes)
         replayed.feed(x[:full], y[:full])
         replay_ms = 1e3 * seconds(replayed.feed, x[full:], y[full:]) / (len(y) - full)
         stream = Stream(name, x, y)
         ms = 1e3 * prequential(Classifier(task_of(stream), name, device=device), stream)["seconds"][full:]
-        case = {"checkpoint": name, "rows_held": full, "columns": columns, "classes": classes}
+        case = {"checkpoint": name, "budget": replayed.setup.budget, "columns": columns, "classes": classes}
         times = {"median": np.median(ms), "mean": ms.mean(), "max": ms.max(), "replay": replay_ms}
         yield case | times | {"state_mb": size_mb(replayed.state.values())}
 
@@ -72,15 +76,15 @@ def replay(device: str, rows: int = 4096) -> Table:
     """Rows a second over a logged stream, once the cache is full."""
     for name in SHIPPED:
         replayed = Replay(name, device=device)
-        full = replayed.setup.budget
+        full = ring_rows(replayed)
         x, y = draw(full + rows)
         replayed.feed(x[:full], y[:full])
         rate = rows / seconds(replayed.feed, x[full:], y[full:])
-        yield {"checkpoint": name, "rows_held": full, "rows_per_second": round(rate)}
+        yield {"checkpoint": name, "budget": replayed.setup.budget, "rows_per_second": round(rate)}
 
 
 def pool(device: str, budget: int = 2048, most_streams: int = 1024) -> Table:
-    """Rows a second over full caches, one row for each stream per step, a refresh included."""
+    """Rows a second over full caches of 2,048 rows, one row for each stream per step, a refresh included."""
     filled = budget + -(budget + 2) % REFRESH_PERIOD  # so that two untimed steps end with a refresh
     x, y = draw(filled + 2 + REFRESH_PERIOD)
     rows, labels = [dict(enumerate(row)) for row in x.tolist()], y.tolist()
@@ -121,7 +125,7 @@ def floor(device: str) -> Table:
     weights = size_mb(load_checkpoint().model.state_dict().values())
     for columns in (10, 128):
         replayed = Replay(device=device)
-        replayed.feed(*draw(replayed.setup.budget, columns))
+        replayed.feed(*draw(ring_rows(replayed), columns))
         state = size_mb(replayed.state.values())
         data = torch.ones(int((state + weights) * 2**20) // 4, device=device)
         best = min(timeit.repeat(lambda data=data: data.sum().item(), number=1, repeat=200))  # type: ignore[misc]
