@@ -1,12 +1,19 @@
-"""How hard the fast weights train, judged by how they did on rows that they had not yet seen."""
+"""How hard the fast weights train, judged by how they did on rows that they had not yet seen.
+
+Steps are the long memory's main cost. They are earned by beating the linear path, and by beating the simplest
+things that a window can do. The network's own answers would tell more, but differ in their last bits between
+paths.
+"""
 
 import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty
 from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.store import Store
 
 HORIZON = 16  # blocks
-FULL_GAIN = 0.1  # the share of the linear path's loss that the network must save to earn all its steps
+FULL_GAIN = 0.1  # the share of a rival's loss, or errors, that must be saved to earn every step
+NEIGHBOUR_ROWS = 1024
 FLOOR = 1e-3  # under a probability
 TOLERANCE = 0.06  # overconfidence, as a share of the loss, that raises no decay
 START_DECAY, DECAY_RATE = 0.1, 0.5
@@ -16,21 +23,48 @@ LARGEST_SURPRISE = 0.5  # so that the block in which a drift falls counts like a
 class Effort:
     def __init__(self) -> None:
         self.losses = empty(3)  # of each read-out, per block; the linear path is last
+        self.errors = empty(3)  # of the first read-out, the last label and the nearest row
         self.decay = np.array(START_DECAY)
 
     @property
     def report(self) -> list[float]:
-        """The two deep read-outs' gains and the decay, each near unit spread."""
-        gains = np.tanh(np.log((self.losses[-1] + FLOOR) / (self.losses[:-1] + FLOOR)) / FULL_GAIN / 2)
-        return [*gains, np.log(self.decay / START_DECAY) / 2]
+        """The two deep read-outs' gains, the first one's lead, and the decay, each near unit spread."""
+        gains = np.log((self.losses[-1] + FLOOR) / (self.losses[:-1] + FLOOR)) / FULL_GAIN / 2
+        lead = np.log((self.errors[1:].min() + 1) / (self.errors[0] + 1))
+        return [*np.tanh([*gains, lead]), np.log(self.decay / START_DECAY) / 2]
 
-    def judge(self, answers: np.ndarray, y: np.ndarray, config: LongMemoryConfig) -> tuple[int, float]:
-        """Steps and weight decay, from a new block's answers (rows, read-outs, classes)."""
-        surprises = np.log((1 + FLOOR) / (answers + FLOOR))
-        losses = surprises[np.arange(len(y)), :, y].sum(0) + FLOOR
-        self.losses = self.losses + (losses - self.losses) / (HORIZON if self.losses.any() else 1)
+    def judge(self, answers: np.ndarray, store: Store, config: LongMemoryConfig) -> tuple[int, float]:
+        """Steps and weight decay, from the answers (rows, read-outs, classes) for the store's newest rows."""
+        rows, rate = len(answers), 1 / HORIZON if self.losses.any() else 1
+        y, surprises = store.y[-rows:], np.log((1 + FLOOR) / (answers + FLOOR))
+        losses = surprises[np.arange(rows), :, y].sum(0) + FLOOR
+        guesses = [
+            answers[:, 0].argmax(1),
+            np.roll(store.y[-rows - 1 :], 1)[-rows:],
+            _nearest_labels(store, rows),
+        ]
+        self.losses = self.losses + rate * (losses - self.losses)
+        self.errors = self.errors + rate * ((np.array(guesses) != y).sum(1, np.float32) - self.errors)
+
         overconfidence = (losses[0] - (answers * surprises)[:, 0].sum()) / self.losses[0] - TOLERANCE
         change = np.exp(DECAY_RATE * overconfidence.clip(-LARGEST_SURPRISE, LARGEST_SURPRISE))
         self.decay = np.clip(self.decay * change, config.least_decay, config.most_decay)
-        gain = np.clip((1 - self.losses[0] / self.losses[-1]) / FULL_GAIN, 0, 1)
-        return round(config.least_steps + (config.most_steps - config.least_steps) * gain), float(self.decay)
+        # A network that only draws level with the window's simplest guess is still catching up.
+        behind = self.errors[0] / (self.errors[1:].min() + 1) - 2 * FULL_GAIN
+        earned = np.clip((1 - max(self.losses[0] / self.losses[-1], behind)) / FULL_GAIN, 0, 1)
+        return round(config.least_steps + (config.most_steps - config.least_steps) * earned), float(
+            self.decay
+        )
+
+
+def _nearest_labels(store: Store, rows: int) -> np.ndarray:
+    """For each of the newest rows, the label of the nearest row before them."""
+    x, y = (
+        np.nan_to_num(store.x[:, -NEIGHBOUR_ROWS - rows :], posinf=0, neginf=0),
+        store.y[-NEIGHBOUR_ROWS - rows :],
+    )
+    if len(y) == rows:
+        return np.zeros(rows, y.dtype)
+    x /= np.abs(x).mean(1, keepdims=True) + np.float32(1e-30)
+    earlier = x[:, :-rows]
+    return y[(x[:, -rows:].T @ earlier - np.square(earlier).sum(0) / 2).argmax(1)]

@@ -62,7 +62,8 @@ class Learner:
             self.indicators.review(store.x[:, :: -(len(store.y) // REVIEW_SAMPLE + 1)], config.inputs)
         weights.make_room(len(self.indicators.column), store.tallied.shape[1], config)
         weights.add_block(*self._stored(np.arange(-BLOCK_ROWS, 0)), blocks=-(-len(store.y) // BLOCK_ROWS))
-        steps, decay = self.effort.judge(*self.newest(weights.read_outs_for(weights.concepts(1))), config)
+        answers, _ = self.newest(weights.read_outs_for(weights.concepts(1)))
+        steps, decay = self.effort.judge(answers, store, config)
         steps = min(steps, config.least_steps + len(store.y) // config.batch)
         weights.train(self._batches(steps, written, config), decay, config)
 

@@ -19,7 +19,7 @@ from tfmcache.models.long_memory.tallies import Tokens
 from tfmcache.models.schedule import blocks, next_refresh
 
 EXPERTS = ["concept", "timeless", "linear", "tallies"]
-FACTS = ["size", "concept_gain", "timeless_gain", "decay"]  # what a short record cannot tell of the experts
+FACTS = ["size", "concept_gain", "timeless_gain", "lead", "decay"]  # what a short record cannot tell
 SCORE_FLOOR = 0.02
 
 LabelledRow = tuple[np.ndarray, Sequence[int], int]  # cells, tokens and label
