@@ -52,8 +52,8 @@ def take_turns(x: Tensor, y: Tensor, classes: int, chosen: Tensor) -> tuple[Tens
     streams, rows, _ = x.shape
     time = torch.arange(rows) / rows
     place = (rand(streams, classes).argsort(1).gather(1, y) + time) / classes
-    place = torch.where(rand(streams, rows) < log_uniform(3e-4, 0.05, streams, 1), rand(streams, rows), place)
-    laps = (rand(streams, rows) * log_uniform(1, 6, streams, 1).long()).long()
+    place = torch.where(rand(streams, rows) < log_uniform(5e-4, 0.1, streams, 1), rand(streams, rows), place)
+    laps = (rand(streams, rows) * log_uniform(1, 16, streams, 1).long()).long()
     order = torch.where(chosen, laps + place, time).argsort(1)
     return take_rows(x, order), y.gather(1, order)
 
