@@ -22,7 +22,8 @@ def digest(tensors: dict[str, Tensor], header: dict[str, Any]) -> str:
     hashed = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         hashed.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        if tensor.numel():  # an empty one from NumPy has a stride that cannot be viewed as bytes
+            hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
