@@ -29,7 +29,7 @@ class Learner:
         logits = self.tallies.read(x, tokens)[:, None]
         if self.weights.read_outs.size:
             fitted = self.weights.logits(self.indicators(self.store.shift(x)), self.weights.read_outs)
-            logits = np.concatenate([grown(fitted, logits.shape[-1]) + logits, logits], 1)
+            logits = _joined(fitted, logits)
         return softmax(logits)
 
     def taught(
@@ -51,9 +51,9 @@ class Learner:
         return new
 
     def newest(self, read_outs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities (rows, read-outs + 1, classes) for the newest block, and its labels."""
+        """What `read` gives for the newest block, with these read-outs, and the block's labels."""
         inputs, added, y = self._stored(np.arange(-BLOCK_ROWS, 0))
-        return softmax(grown(self.weights.logits(inputs, read_outs), added.shape[1]) + added[:, None]), y
+        return softmax(_joined(self.weights.logits(inputs, read_outs), added[:, None])), y
 
     def _train(self, written: int, config: LongMemoryConfig) -> None:
         store, weights = self.store, self.weights
@@ -63,7 +63,7 @@ class Learner:
         weights.make_room(len(self.indicators.column), store.tallied.shape[1], config)
         weights.add_block(*self._stored(np.arange(-BLOCK_ROWS, 0)), blocks=-(-len(store.y) // BLOCK_ROWS))
         answers, _ = self.newest(weights.read_outs_for(weights.concepts(1)))
-        steps, decay = self.effort.judge(answers, store, config)
+        steps, decay = self.effort.judge(answers[:, :-1], store, config)
         steps = min(steps, config.least_steps + len(store.y) // config.batch)
         weights.train(self._batches(steps, written, config), decay, config)
 
@@ -95,3 +95,8 @@ class Learner:
         for owner, part in vars(learner).items():
             part.__dict__ = {name: arrays[f"{owner}.{name}"].copy() for name in vars(part)}
         return learner
+
+
+def _joined(fitted: np.ndarray, tallied: np.ndarray) -> np.ndarray:
+    """Each read-out adds to the tallies' logits, which come last."""
+    return np.concatenate([grown(fitted, tallied.shape[-1]) + tallied, tallied], 1)

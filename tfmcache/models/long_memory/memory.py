@@ -21,13 +21,15 @@ from tfmcache.models.schedule import blocks, next_refresh
 EXPERTS = ["concept", "timeless", "linear", "tallies"]
 FACTS = ["size", "concept_gain", "timeless_gain", "lead", "decay"]  # what a short record cannot tell
 SCORE_FLOOR = 0.02
+TIMELESS = -3  # among what `read` gives
+NO_RUN, DOUBT_FLOOR = 30.0, 1e-6
 
 LabelledRow = tuple[np.ndarray, Sequence[int], int]  # cells, tokens and label
 
 
 def recalled_parts(classes: int) -> dict[str, int]:
-    """What the memory gives the network for a row. "learned" flags the classes so far."""
-    return {"experts": len(EXPERTS) * classes, "learned": classes, "facts": len(FACTS)}
+    """What the memory gives the network for a row. See LongMemory for `learned` and `doubt`."""
+    return {"experts": len(EXPERTS) * classes, "learned": classes, "doubt": 1, "facts": len(FACTS)}
 
 
 class LongMemory(NamedTuple):
@@ -37,8 +39,11 @@ class LongMemory(NamedTuple):
     budget: int
     learner: Learner = Learner()
     written: int = 0
-    learned: np.ndarray = empty(0)  # (classes,)
+    learned: np.ndarray = empty(0)  # (classes,): flags those so far
     scores: np.ndarray = empty(0)  # the fading log-likelihood of each concept that a row can choose
+    # In a run of one label since the newest block began: the timeless expert's highest log odds against it.
+    doubt: float = NO_RUN
+    last_label: int = -1
     facts: np.ndarray = empty(len(FACTS))
     pending: tuple[LabelledRow, ...] = ()  # since the last refresh
 
@@ -49,11 +54,14 @@ class LongMemory(NamedTuple):
 
     def recall(self, read: np.ndarray, classes: int) -> np.ndarray:
         """(rows, width of `recalled_parts`). An expert answers with zeros until it has a basis."""
-        return self._answers(read, self.scores[None], self.learned[None], classes)
+        return self._answers(read, self.scores[None], self.learned[None], self.doubt, classes)
 
     def learn(self, row: LabelledRow, read: np.ndarray) -> Self:
         hits = grown(read, row[2] + 1)[0, : len(self.scores), row[2]]
-        return self._with((row,), self.scores * self._kept + np.log(hits + SCORE_FLOOR))
+        scores, doubt = self.scores * self._kept + np.log(hits + SCORE_FLOOR), NO_RUN
+        if self.doubt < NO_RUN:
+            doubt = self._doubts(read, np.array(row[2:]), self.doubt, self.last_label)[-1]
+        return self._with((row,), scores, doubt)
 
     def advance(
         self,
@@ -75,13 +83,16 @@ class LongMemory(NamedTuple):
             scores = memory._scores(read, labels, memory.scores)
             flags = [grown(memory.learned, classes)[None], np.eye(classes, dtype=np.float32)[labels]]
             learned = np.maximum.accumulate(np.concatenate(flags))
-            own.append(memory._answers(read, scores[:-1], learned[:-1], classes))
+            doubts = memory._doubts(read, labels, memory.doubt, memory.last_label)
+            own.append(memory._answers(read, scores[:-1], learned[:-1], doubts[:-1], classes))
             chosen = slice(*position.searchsorted([block.start, block.stop]))
             if len(after := position[chosen] - block.start):
                 read = memory.read(asked[chosen], _part(asked_tokens, chosen))
-                others.append(memory._answers(read, scores[after], learned[after], classes))
+                others.append(memory._answers(read, scores[after], learned[after], doubts[after], classes))
             each = [()] * len(labels) if block_tokens is None else block_tokens
-            memory = memory._with(tuple(zip(x[block].copy(), each, labels.tolist(), strict=True)), scores[-1])
+            memory = memory._with(
+                tuple(zip(x[block].copy(), each, labels.tolist(), strict=True)), scores[-1], doubts[-1]
+            )
         last = slice(position.searchsorted(len(y)), None)
         if len(position[last]):
             others.append(memory.recall(memory.read(asked[last], _part(asked_tokens, last)), classes))
@@ -91,10 +102,18 @@ class LongMemory(NamedTuple):
     def _kept(self) -> float:
         return 1 - 1 / self.config.concept_horizon
 
-    def _answers(self, read: np.ndarray, scores: np.ndarray, learned: np.ndarray, classes: int) -> np.ndarray:
-        recalled, known = empty(len(read), (len(EXPERTS) + 1) * classes + len(FACTS)), read.shape[-1]
-        recalled[:, -len(FACTS) :] = self.facts
-        answers = recalled[:, : -len(FACTS)].reshape(len(read), len(EXPERTS) + 1, classes)  # a view
+    def _answers(
+        self,
+        read: np.ndarray,
+        scores: np.ndarray,
+        learned: np.ndarray,
+        doubts: np.ndarray | float,
+        classes: int,
+    ) -> np.ndarray:
+        width, known = (len(EXPERTS) + 1) * classes, read.shape[-1]
+        recalled = empty(len(read), width + 1 + len(FACTS))
+        recalled[:, width], recalled[:, width + 1 :] = doubts, self.facts
+        answers = recalled[:, :width].reshape(len(read), len(EXPERTS) + 1, classes)  # a view
         answers[:, -1, : learned.shape[1]] = learned
         answers[:, -1 - min(read.shape[1], 3) : -1, :known] = read[:, -3:]
         if scores.size:
@@ -109,9 +128,18 @@ class LongMemory(NamedTuple):
         terms = np.concatenate([start[None], np.log(hits + SCORE_FLOOR)])
         return ((terms / kept).cumsum(0) * kept).astype(np.float32)
 
-    def _with(self, rows: tuple[LabelledRow, ...], scores: np.ndarray) -> Self:
+    def _doubts(self, read: np.ndarray, y: np.ndarray, start: float, last_label: int) -> np.ndarray:
+        """The doubt before each row and after the last, (rows + 1,)."""
+        doubts = np.full(len(y) + 1, NO_RUN)
+        if start < NO_RUN:
+            timeless = np.log(grown(read[:, TIMELESS], int(y.max()) + 1) + DOUBT_FLOOR)
+            against = timeless.max(1) - timeless[np.arange(len(y)), y]
+            doubts[0], doubts[1:] = start, np.where(y == last_label, against, NO_RUN)
+        return np.maximum.accumulate(doubts)
+
+    def _with(self, rows: tuple[LabelledRow, ...], scores: np.ndarray, doubt: float) -> Self:
         """The memory after rows that go no further than the next refresh."""
-        config, budget, learner, written, learned, _, facts, pending = self
+        config, budget, learner, written, learned, *_, facts, pending = self
         for _, _, label in rows:
             if label >= len(learned) or not learned[label]:
                 learned = grown(learned, label + 1).copy()
@@ -122,12 +150,16 @@ class LongMemory(NamedTuple):
             with plain_arithmetic():
                 learner = learner.taught(*_stack(pending, len(learner.store.x)), written, budget, config)
                 if written % BLOCK_ROWS == 0 and learner.weights.read_outs.size:
-                    scores = self._scores(*learner.newest(learner.weights.read_outs), empty(config.concepts))[
-                        -1
-                    ]
+                    read, y = learner.newest(learner.weights.read_outs)
+                    scores, doubt = (
+                        self._scores(read, y, empty(config.concepts))[-1],
+                        self._doubts(read, y, 0, y[0])[-1],
+                    )
             size = np.log1p(len(learner.store.y) / BLOCK_ROWS) / 3
             facts, pending = np.array([size, *learner.effort.report], np.float32), ()
-        return type(self)(config, budget, learner, written, learned, scores, facts, pending)
+        return type(self)(
+            config, budget, learner, written, learned, scores, doubt, rows[-1][2], facts, pending
+        )
 
     @property
     def nbytes(self) -> int:
@@ -154,7 +186,10 @@ class LongMemory(NamedTuple):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that `restored` needs."""
-        own = {name: np.asarray(getattr(self, name)) for name in ("written", "learned", "scores", "facts")}
+        own = {
+            name: np.asarray(getattr(self, name))
+            for name in ("written", "learned", "scores", "doubt", "last_label", "facts")
+        }
         x, tokens, y = _stack(self.pending, 0)
         counts, flat = [len(row) for row in tokens], [token for row in tokens for token in row]
         pending = {"x": x, "y": y, "counts": np.array(counts, np.int64), "tokens": np.array(flat, np.int64)}
@@ -167,6 +202,8 @@ class LongMemory(NamedTuple):
             written=int(arrays["written"]),
             learned=arrays["learned"].copy(),
             scores=arrays["scores"].copy(),
+            doubt=float(arrays["doubt"]),
+            last_label=int(arrays["last_label"]),
             facts=arrays["facts"].copy(),
             pending=tuple(zip(arrays["x"].copy(), tokens, arrays["y"].tolist(), strict=True)),
         )

@@ -120,10 +120,12 @@ class NanoTabStream(Model):
             # 4. Mix the answers into logits (streams, rows, classes).
             logits, gates = self.mixer(rows | answers, rows | inputs, kernels, memory)
             logits = torch.where(is_held := counts > 0, logits, UNSEEN_LOGIT)
-            return (
-                recall.restore_classes(logits, is_held, gates["restore"][:, :, 0], rows)
-                if stages.recall
-                else logits
+            if not stages.recall:
+                return logits
+
+            # 5. Let the long memory speak for what the window cannot.
+            return recall.heed_dissent(
+                recall.restore_classes(logits, is_held, gates["restore"][:, :, 0], rows), rows
             )
 
     def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
