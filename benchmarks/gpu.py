@@ -54,9 +54,8 @@ def exactness(options: Options) -> Result:
     """The largest difference of a probability from the CPU's replay, over a full ring and a refresh."""
 
     def compare(name: str) -> dict[str, Any]:
-        reference, replayed = (
-            Replay(name, 8 if options.toy else 128, device=d) for d in ("cpu", options.device)
-        )
+        budget = 8 if options.toy else None if load_checkpoint(name).model.recalls else 128
+        reference, replayed = (Replay(name, budget, device=d) for d in ("cpu", options.device))
         x, y = paths.draw(16 if options.toy else 320, classes=3)
         expected, start = reference.feed(x, y), len(y) * 3 // 4
         gaps = {"replay": replayed.feed(x[:start], y[:start]) - expected[:start]}

@@ -1,5 +1,5 @@
 # python benchmarks/ablation.py: nanoTabStream without each stage. The method is in docs/ablation.md.
-train: [model=nanotabstream, window=2048, init=default, steps=160, lr=2.0e-3, warmup_steps=10,
+train: [model=nanotabstream, window=2048, init=window-only, steps=160, lr=2.0e-3, warmup_steps=10,
   nanotabstream.break_ties=true, validation_streams=0, wandb_project=null]
 models:
   full: []
