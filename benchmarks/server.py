@@ -390,7 +390,7 @@ PARTS = {
     "heavy": measure_heavy,
 }
 SIZES = {  # option: (full, toy, meaning)
-    "budget": (None, 32, "rows in a cache, if not the server's default"),
+    "budget": (None, 32, "rows remembered, if not the server's default"),
     "clients": (64, 4, "load: concurrent connections"),
     "streams": (256, 8, "load: streams, shared among the clients"),
     "history": (5000, 32, "load: rows that each stream has learned before"),

@@ -24,7 +24,7 @@ def loaded(monkeypatch):
 
     def load_replay(*asked):
         settings.append(asked)
-        return lambda x, y: np.where(x[:, :1] == [0, 1], 0.75, 0.25)
+        return lambda x, y, tokens: np.where(x[:, :1] == [0, 1], 0.75, 0.25)
 
     monkeypatch.setattr("tfmcache.evaluation.evaluate.load_replay", load_replay)
     return settings

@@ -11,7 +11,7 @@ from server_helpers import PROBE, alone, crash, examples, lessons, open_shard, p
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import shipped_folder
 from tfmcache.server import folder, migration
-from tfmcache.server.messages import Delete, Label, Predict
+from tfmcache.server.messages import Delete, Label, Operations, Predict
 from tfmcache.serving.pool import StreamPool
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format1/server"
@@ -57,6 +57,18 @@ def test_a_format_1_folder_moves_to_another_checkpoint(tmp_path, format_1, tiny_
         results = client.post("/batch", json={"operations": format_1["operations"]}).json()["results"]
     for found, saved in zip(results, format_1["results"], strict=True):
         assert all(found.get(key) == saved.get(key) for key in ("status", "applied", "learned", "classes"))
+
+
+def test_a_format_1_folder_moves_to_the_default_and_its_long_memory(tmp_path, format_1):
+    with closing(open_shard(tmp_path, budget=None)) as shard:
+        assert shard.residents.pool.setup.checkpoint.name == "window-only"
+    open_shard(tmp_path, budget=None, upgrade=True).close()
+    shard = open_shard(tmp_path, budget=None)
+    results = run(shard, Operations(operations=format_1["operations"]).operations)
+    for found, saved in zip(results, format_1["results"], strict=True):
+        assert all(found.get(key) == saved.get(key) for key in ("status", "applied", "learned", "classes"))
+    memory = shard.residents.pool["shop"].cache.memory
+    assert memory.budget == 65_536 and memory.written >= 16
 
 
 def test_a_folder_keeps_its_checkpoint_when_the_default_changes(tmp_path, monkeypatch, tiny_checkpoint):

@@ -2,12 +2,14 @@ import resource
 import sqlite3
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from server_helpers import PROBE, alone, crash, examples, lessons, open_shard, probe, run
 
 from tfmcache.server import entries, residents
 from tfmcache.server.database import PAGE_BYTES, TABLES
 from tfmcache.server.messages import Delete, Inspect, Label, Learn, Predict
+from tfmcache.serving.pool import StreamPool
 
 
 def count(shard, table):
@@ -36,6 +38,34 @@ def test_a_crash_changes_no_answer(tmp_path, monkeypatch, every):
     shard = open_shard(tmp_path / "a")
     assert [result["applied"] for result in run(shard, waiting)] == [True] * 3
     assert probe(shard)["probabilities"] == pytest.approx(probe(twin)["probabilities"], abs=1e-6)
+
+
+def test_a_long_memory_comes_back_from_a_crash_with_its_tallies(tmp_path):
+    rows = [({"x": f"user {number * 7 % 40}"}, number * 7 % 40 % 3 == 0) for number in range(300)]
+    shard, pool = open_shard(tmp_path, budget=None, snapshot_every=200), StreamPool(device="cpu")
+    run(shard, lessons("s", rows[:210]))
+    run(shard, lessons("s", rows[210:]))
+    assert count(shard, "snapshots") and count(shard, "log") >= 90
+    crash(shard)
+    shard = open_shard(tmp_path, budget=None)
+    (answer,) = run(shard, [Predict(stream="s", features=rows[0][0])])
+    pool.open(0)
+    pool.learn([0] * len(rows), *zip(*rows, strict=True))
+    assert answer["probabilities"] == pytest.approx([*pool.predict([0], [rows[0][0]])[0].values()], abs=1e-5)
+    restored = shard.residents.pool["s"].cache.memory.arrays()
+    assert pool[0].cache.memory.learner.tallies.tokens.size
+    np.testing.assert_equal(restored, pool[0].cache.memory.arrays())
+
+
+def test_streams_in_lockstep_share_steps_but_refresh_one_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfmcache.server.turns.REFRESH_PERIOD", 2)
+    monkeypatch.setattr("tfmcache.server.turns.SLICE_SECONDS", 60)
+    shard, steps = open_shard(tmp_path), []
+    learn = shard.residents.pool.learn
+    monkeypatch.setattr(shard.residents.pool, "learn", lambda *args: (steps.append(args[0]), learn(*args)))
+    for row in examples(0, 3):
+        run(shard, [lesson for name in "abc" for lesson in lessons(name, [row])])
+    assert list(map("".join, steps)) == ["abc", "a", "b", "c", "abc"]
 
 
 @pytest.mark.parametrize("cache_bytes", [10**7, 10**8])

@@ -7,11 +7,11 @@ import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.ranking import RANKING_SCORES, Ranking
+from tfmcache.limits import SMALLEST_PROBABILITY
 
 NO_ANSWER = -1
 WARMUP_ROWS = 100
 _CONFIDENCE_BINS = 15
-_SMALLEST_PROBABILITY = 1e-15  # A class never seen before has probability 0, and must not cost infinity.
 _CURVE_POINTS = 200
 _FIRST_WINDOW = 100
 
@@ -78,7 +78,7 @@ class Scorecard:
         for code, ranking in enumerate(self._rankings):
             ranking.add(probabilities[:, code], y == code)
         self._by_class = widened(self._by_class, classes) + tallies
-        self._loss -= np.log(probabilities[np.arange(len(y)), y].clip(_SMALLEST_PROBABILITY)).sum()
+        self._loss -= np.log(probabilities[np.arange(len(y)), y].clip(SMALLEST_PROBABILITY)).sum()
         bins = (confidence * _CONFIDENCE_BINS).astype(int).clip(0, _CONFIDENCE_BINS - 1)
         self._overconfidence += np.bincount(bins, confidence - right, _CONFIDENCE_BINS)
         self._add_to_curve(position[scored], [y == y, right, no_change[scored] == y, majority[scored] == y])

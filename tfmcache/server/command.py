@@ -17,7 +17,7 @@ def _parser() -> Parser:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--checkpoint", metavar="NAME_OR_PATH", help="the model (default: the folder's, or the shipped one)")
-    add("--budget", metavar="B", type=int, help="rows in each cache (default: the folder's, or the model's)")
+    add("--budget", metavar="B", type=int, help="rows remembered (default: the folder's, or the model's)")
     add(
         "--upgrade",
         action="store_true",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tfmcache.server.messages import Operation, Refusal, Result
 from tfmcache.server.settings import CLOSE_SECONDS, MAX_BATCH, MAX_QUEUED, Settings
-from tfmcache.server.shard import Report, Shard
+from tfmcache.server.shard import Shard, ShardReport
 from tfmcache.server.store import logger
 
 ShardCall = Callable[..., Awaitable[Any]]  # takes the name of a method of Shard, and its arguments
@@ -44,7 +44,7 @@ Lane = dict[str, deque[_Queued]]  # by stream
 class ShardQueue:
     """A stream that one slice does not finish moves to the slow lane. The lanes get slices by turns."""
 
-    report: Report
+    report: ShardReport
 
     def __init__(self, call: ShardCall) -> None:
         self.call = call

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tfmcache.limits import SMALLEST_PROBABILITY
+
 # The recent rows are the last few blocks, of which the newest is still filling.
 BLOCK_ROWS, BLOCKS = 250, 4
-SMALLEST_PROBABILITY = 1e-15  # what a class never seen before is charged, as in `tfmcache evaluate`
 
 
 class Hits(NamedTuple):

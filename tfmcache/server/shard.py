@@ -22,7 +22,7 @@ CHORE_SECONDS, CHORE_PERIOD = 0.01, 0.2
 
 
 @dataclass
-class Report:
+class ShardReport:
     """How a shard is doing. It comes with every slice, so that /health and /metrics wait for none."""
 
     gauges: dict[str, int]
@@ -48,7 +48,7 @@ class Shard:
         self.checks = self.store.check_all()
         self._do_chores(seconds=2)  # so that all but a large store is checked before the first request
 
-    def run(self, queues: Mapping[str, Sequence[Operation]]) -> tuple[dict[str, list[Result]], Report]:
+    def run(self, queues: Mapping[str, Sequence[Operation]]) -> tuple[dict[str, list[Result]], ShardReport]:
         """One slice of work. The results are those of each stream's first operations, and are on disk.
 
         A stream that had a turn has an entry, which is empty while its cache is being rebuilt.
@@ -124,13 +124,13 @@ class Shard:
                 break
         self.chores_at = time.monotonic()
 
-    def _report(self, counted: dict[str, float]) -> Report:
+    def _report(self, counted: dict[str, float]) -> ShardReport:
         gauges = {
             "streams": len(self.store),
             "damaged_streams": len(self.store.damaged),
             "resident_streams": len(self.residents.streams),
             "resident_bytes": self.residents.size,
         }
-        return Report(
+        return ShardReport(
             gauges, counted, list(islice(self.store.damaged, 100)), self.store.write_error, self.has_chores
         )

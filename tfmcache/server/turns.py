@@ -9,6 +9,7 @@ from typing import Any
 
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_COLUMNS
+from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.server.entries import Damage, Event, KeptRow
 from tfmcache.server.messages import Delete, Inspect, Label, Learn, Operation, Predict, Refusal, Result
 from tfmcache.server.profile import Coverage, Guesses, Hits, Profile
@@ -74,11 +75,17 @@ class Turns:
             order.append(name)
             if work := self._take(queues[name][len(done)]):
                 step[name] = work
-                width = max(NARROW, work.resident.profile.columns, len(work.event.features))
-                columns += STEP_COLUMNS if name in self.suspects else width
+                columns += self._cost(work)
         self._step(list(step.values()))
         self._commit()
         return self.results
+
+    def _cost(self, work: _Work) -> int:
+        """In columns. A refresh costs as much as a whole step, and streams in lockstep all have one due."""
+        written = self.pool[work.name].cache.written + 1
+        if work.name in self.suspects or (work.event.label is not None and written % REFRESH_PERIOD == 0):
+            return STEP_COLUMNS
+        return max(NARROW, work.resident.profile.columns, len(work.event.features))
 
     def counted(self) -> dict[str, float]:
         sums: dict[str, float] = {}
