@@ -28,10 +28,10 @@ from tfmcache.evaluation.bench.report import heading, summary
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.prequential import prequential
 from tfmcache.evaluation.tables import markdown
-from tfmcache.hardware import describe_hardware
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import pick_device
+from tfmcache.tracking import describe_hardware
 
 ROOT = Path(__file__).parents[1]
 RECIPES = ["nanotabpfn", "nanotabicl"]  # at the paper's sizes

@@ -27,11 +27,11 @@ from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, size_mb, worki
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners.cached import Classifier
 from tfmcache.evaluation.prequential import prequential, task_of
-from tfmcache.hardware import describe_hardware
 from tfmcache.models.checkpoint import load_checkpoint, shipped_folder
 from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import pick_device
+from tfmcache.tracking import describe_hardware
 
 Table = Iterator[dict[str, Any]]
 SHIPPED = sorted(path.stem for path in shipped_folder().glob("*.safetensors"))

@@ -21,7 +21,6 @@ import numpy as np
 import psutil
 import uvloop
 
-from tfmcache.hardware import describe_hardware
 from tfmcache.server.entries import Event
 from tfmcache.server.folder import prepare_folder
 from tfmcache.server.residents import is_long
@@ -29,6 +28,7 @@ from tfmcache.server.settings import MAX_BATCH, Settings
 from tfmcache.server.shard import Shard
 from tfmcache.serving.onnx_runtime import EAGER_ROWS, TILE
 from tfmcache.serving.pool import StreamPool
+from tfmcache.tracking import describe_hardware
 
 COLUMNS = [f"x{index}" for index in range(10)]
 TOKEN = secrets.token_urlsafe()

@@ -10,10 +10,10 @@ from river import base
 from tfmcache.atomic import write_atomically
 from tfmcache.errors import InputError
 from tfmcache.models import scaling
+from tfmcache.models.tensorfile import Contents
 from tfmcache.serving.pool import StreamPool, read_snapshot
 from tfmcache.serving.setup import Setup, check_count, find_checkpoint, usable_device
 from tfmcache.serving.stream import from_arrays
-from tfmcache.tensorfile import Contents
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,7 +1,6 @@
 """`key=value` arguments over a dataclass, with a suggestion for a mistyped key or value."""
 
-import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import UnionType
@@ -11,20 +10,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 
 Config = TypeVar("Config")
 
 PACKAGE = Path(__file__).parent
 # Inside the package when installed from a wheel, and beside it in a checkout.
 RECIPES = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
-
-
-def unknown(kind: str, given: object, known: Iterable[str]) -> InputError:
-    known = list(known)
-    close = difflib.get_close_matches(str(given).lower(), known, n=1, cutoff=0.5)
-    hint = f"did you mean '{close[0]}'?" if close else f"choose from {', '.join(known)}"
-    return InputError(f"unknown {kind} '{given}': {hint}")
 
 
 def split_override(argument: str) -> tuple[str, str]:

@@ -1,13 +1,29 @@
-"""Starts a wandb run: online for a user who is logged in, otherwise offline, and never with a prompt."""
+"""What is recorded of a run: its hardware, and its log in wandb."""
 
 import importlib.util
 import os
+import platform
 from pathlib import Path
 from typing import Any
 
+import torch
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    cpu_info = Path("/proc/cpuinfo")  # on Linux, `platform` knows only the architecture
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": names[0] if names else platform.processor(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "torch": str(torch.__version__),
+    }
+
 
 def start_run(project: str | None, folder: Path, config: dict[str, Any]) -> Any:
-    """The run, or None if it is switched off or wandb is not installed."""
+    """Online for a user who is logged in, else offline, and never with a prompt. None without wandb."""
     if project is None or importlib.util.find_spec("wandb") is None:
         return None
     import wandb

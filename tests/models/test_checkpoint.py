@@ -5,9 +5,9 @@ import safetensors
 import safetensors.torch
 import torch
 
-from tfmcache import tensorfile
 from tfmcache.atomic import write_atomically
 from tfmcache.errors import InputError
+from tfmcache.models import tensorfile
 from tfmcache.models.checkpoint import load_checkpoint, shipped_folder
 
 

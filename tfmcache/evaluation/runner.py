@@ -10,10 +10,9 @@ import pandas as pd
 from filelock import FileLock
 
 from tfmcache.cli import Parser
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 from tfmcache.evaluation.grid import Job, run_jobs
 from tfmcache.evaluation.reports import Reports, write_reports
-from tfmcache.overrides import unknown
 
 REQUIREMENTS = {
     "capymoa": "tfmcache[capymoa]",

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from tfmcache import tensorfile
 from tfmcache.atomic import write_atomically
 from tfmcache.errors import InputError
-from tfmcache.models import build_model
+from tfmcache.models import build_model, tensorfile
 from tfmcache.models.base import Model
 from tfmcache.models.config import ModelConfig
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tfmcache.denormals import flush_denormals
+from tfmcache.models.denormals import flush_denormals
 
 # Tracing, capturing and the settings below are global to the process: one thread does them at a time.
 exclusive = threading.RLock()

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmcache.denormals import flush_denormals
+from tfmcache.models.denormals import flush_denormals
 from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import Layout, State
 from tfmcache.serving.runtimes import EagerRuntime, StepFunction

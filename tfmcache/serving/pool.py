@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tfmcache import tensorfile
 from tfmcache.errors import InputError
+from tfmcache.models import tensorfile
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import State

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 
 from priors.drift import DRIFTS
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 from tfmcache.limits import MAX_BUDGET, MAX_CLASSES, MAX_COLUMNS
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.models.config import FAMILIES, ModelConfig
-from tfmcache.overrides import parse_overrides, unknown
+from tfmcache.overrides import parse_overrides
 
 CLASS_COUNTS = [2, 4, 8, 16, 32, 64, 100]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tfmcache.denormals import flush_denormals
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source, load_checkpoint, save_checkpoint
+from tfmcache.models.denormals import flush_denormals
 from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.training.batches import Batch, loss_and_accuracy, predict_batch
 from tfmcache.training.long_streams import recall

@@ -9,8 +9,8 @@ import lightning
 import torch
 
 from tfmcache.atomic import write_atomically
-from tfmcache.hardware import describe_hardware
 from tfmcache.models.checkpoint import save_checkpoint
+from tfmcache.tracking import describe_hardware
 from tfmcache.training.module import Pretraining
 from tfmcache.training.optimizers import averaged_weights
 from tfmcache.training.validation import score_streams, summarise

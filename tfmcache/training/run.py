@@ -22,9 +22,9 @@ from omegaconf import OmegaConf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tfmcache.atomic import write_atomically
-from tfmcache.denormals import flush_denormals
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import load_checkpoint
+from tfmcache.models.denormals import flush_denormals
 from tfmcache.tracking import start_run
 from tfmcache.training.config import TrainConfig, load_config, run_identity
 from tfmcache.training.module import Pretraining

@@ -18,13 +18,13 @@ from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner
 from tfmcache.evaluation.metrics import Scorecard
 from tfmcache.evaluation.prequential import Trace, prequential
-from tfmcache.hardware import describe_hardware
 from tfmcache.limits import MAX_BUDGET
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.schedule import REFRESH_PERIOD, next_refresh
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import Setup, check_count
 from tfmcache.streams.files import load_arrays
+from tfmcache.tracking import describe_hardware
 
 LADDER = (128, 250, 500, 1000, 2000, 4000, 8000, 16_000, 32_000)
 CACHED_PATHS = {"cached_eager": False, "cached": True}  # whether each takes the fast runtime

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tfmcache.errors import unknown
 from tfmcache.evaluation.learners.memories import MEMORIES, Example
 from tfmcache.evaluation.learners.protocol import Learner, Task
-from tfmcache.overrides import unknown
 
 
 class Reencoding(Learner):

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 from tfmcache.evaluation.learners.protocol import Learner, Replayer, Task
-from tfmcache.overrides import unknown
 
 
 @dataclass(frozen=True)

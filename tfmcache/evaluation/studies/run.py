@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from omegaconf import OmegaConf
 
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.datasets.validation import GROUPS
 from tfmcache.evaluation.grid import Axes, Job, Measurement, Result, product
@@ -21,7 +21,7 @@ from tfmcache.evaluation.reports import check_reports
 from tfmcache.evaluation.runner import Training, experiment_parser, run_experiment
 from tfmcache.evaluation.studies import passes
 from tfmcache.evaluation.studies.measures import MEASURES, Pass, probed_points
-from tfmcache.overrides import parse_overrides, unknown
+from tfmcache.overrides import parse_overrides
 
 PASS_AXES = ("delay", "queries", "shuffle", "nominal", "seed")
 DOCS_FOLDERS = {"md": "results", "png": "figures"}

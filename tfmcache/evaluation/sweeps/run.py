@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 from tfmcache.evaluation.grid import Axes, Job, product
 from tfmcache.evaluation.runner import experiment_parser, run_experiment
 from tfmcache.evaluation.sweeps.dashboard import REPORTS
 from tfmcache.evaluation.sweeps.programs import PROGRAMS
-from tfmcache.overrides import split_override, unknown
+from tfmcache.overrides import split_override
 
 DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 MACROS = {"${args}": "--", "${args_no_hyphens}": ""}  # and what each puts before key=value

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tfmcache.denormals import flush_denormals
+from tfmcache.models.denormals import flush_denormals
 
 
 @cache
