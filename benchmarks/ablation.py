@@ -26,6 +26,7 @@ from tfmcache.serving.stream import CachedStream
 
 STUDY = Path(__file__).parents[1] / "configs" / "ablations" / "nanotabstream.yaml"
 COLUMNS, CLASSES, ROUNDS = 10, 2, 31
+ERRATIC_STREAM = "val_lattice"  # any further training moves it by points, which would hide the other streams
 
 
 def count_operations(stream: Any) -> int:
@@ -67,10 +68,14 @@ def savings(checkpoints: dict[str, Path]) -> pd.DataFrame:
 
 def main(arguments: Sequence[str]) -> None:
     study = load_study(STUDY, arguments)
-    scores = tables.paired(run_study(study, "ablation"), ["accuracy", "log_loss"], against="full")
+    results = run_study(study, "ablation")
+    scores, steady = (
+        tables.paired(rows, ["accuracy", "log_loss"], against="full")
+        for rows in (results, results[results.stream != ERRATIC_STREAM])
+    )
     shared, out = [f"seed={study.seed[0]}", *study.train], Path(study.out)
     costs = savings({name: Training([*shared, *own], out).checkpoint() for name, own in study.models.items()})
-    text = tables.markdown(scores.join(costs))
+    text = tables.markdown(scores.join(steady, rsuffix=f" without {ERRATIC_STREAM}").join(costs))
     (out / "ablation" / "ablation.md").write_text(text, encoding="utf-8")
     print(text)
 

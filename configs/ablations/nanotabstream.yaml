@@ -24,9 +24,18 @@ models:
   drift_trust: [nanotabstream.drift_trust=false]
   product: [nanotabstream.product=false]
   class_shares: [nanotabstream.class_shares=false]
+  three_long_heads: [nanotabstream.long_heads=3]
+  three_off: [nanotabstream.key_bins=false, nanotabstream.recent_votes=false, nanotabstream.distance_kernel=false]
+  five_off: [nanotabstream.key_bins=false, nanotabstream.recent_votes=false, nanotabstream.distance_kernel=false,
+    nanotabstream.surprise=false, nanotabstream.class_readout=false]
+  seven_off: [nanotabstream.key_bins=false, nanotabstream.recent_votes=false, nanotabstream.distance_kernel=false,
+    nanotabstream.surprise=false, nanotabstream.class_readout=false, nanotabstream.corrected_votes=false,
+    nanotabstream.cell_refinement=false]
+  eight_off: [nanotabstream.key_bins=false, nanotabstream.recent_votes=false, nanotabstream.sharp_votes=false,
+    nanotabstream.corrected_votes=false, nanotabstream.conditional_gains=false, nanotabstream.surprise=false,
+    nanotabstream.cell_refinement=false, nanotabstream.class_readout=false]
+  other_batches: [seed=2]  # the full model again: what training alone moves
 learners: [tfmcache]
 streams: [val_short, val_long]
 limit: 10000
 measures: [scores]
-reports:
-  scores: {kind: paired, against: full, metrics: [accuracy, log_loss]}
