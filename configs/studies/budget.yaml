@@ -1,4 +1,5 @@
 # The memory budget: accuracy, and the rows needed to recover from a drift.
+# These lie within the window; only one above 2,048 gets a long memory.
 learners: [tfmcache, cosine_vote]
 streams: [noaa, agr_a, tree_r]
 vary: {budget: [100, 250, 500, 1000]}

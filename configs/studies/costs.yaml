@@ -1,4 +1,5 @@
-# Memory growth, and the price of a million rows. Pin it to one core:
+# Memory growth, and the price of a million rows. tfmcache grows until its long memory is full.
+# Pin it to one core:
 #   OMP_NUM_THREADS=1 taskset -c 0 python study.py costs data=FOLDER
 learners: [tfmcache_dicts, hat, arf, srp, leveraging_bagging, sam_knn, evoautoml, asml, oaml]
 streams: [electricity, noaa, agr_a]

@@ -2,6 +2,7 @@
 learners: [tfmcache_rows, reencode]
 streams: [noaa]
 limit: 1300
+vary: {budget: 1000}  # so that both hold the same rows
 timing_warmup: 1000  # the memory is full
 queries: [1, 10, 100]
 redo: ${learners}  # times are only comparable within one run

@@ -6,7 +6,7 @@ options:
   tfmcache: {device: cpu}
   tfmcache_dicts: {device: cpu}
 limit: 8192
-timing_warmup: 2048  # the cache is full, and Java has compiled its hot paths
+timing_warmup: 2048  # the window is full, and Java has compiled its hot paths
 redo: ${learners}  # times are only comparable within one run
 reports:
   speed: {kind: summary, metrics: [accuracy, ms_per_row, median_ms, p99_ms]}
