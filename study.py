@@ -1,11 +1,7 @@
 """Run a stream study: python study.py NAME [key=value ...]"""
 
-import sys
-from functools import partial
-from pathlib import Path
-
 from tfmcache.cli import run_command
-from tfmcache.evaluation.studies.run import main
+from tfmcache.evaluation.studies import main
 
 if __name__ == "__main__":
-    sys.exit(run_command(partial(main, Path(__file__).parent / "configs" / "studies")))
+    raise SystemExit(run_command(main))

@@ -1,11 +1,7 @@
 """Run a wandb sweep here, offline: python sweep.py NAME [key=value ...]"""
 
-import sys
-from functools import partial
-from pathlib import Path
-
 from tfmcache.cli import run_command
 from tfmcache.evaluation.sweeps.run import main
 
 if __name__ == "__main__":
-    sys.exit(run_command(partial(main, Path(__file__).parent / "configs" / "sweeps")))
+    raise SystemExit(run_command(main))

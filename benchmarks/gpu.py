@@ -80,20 +80,10 @@ def tests(options: Options) -> Result:
 
 def bench(name: str, options: Options) -> Result:
     """Cached against re-encoded."""
-    arguments = [
-        "--checkpoint",
-        name,
-        "--device",
-        options.device,
-        "--laps=0",
-        f"--plot={options.out / name}.png",
-    ]
-    arguments += (
-        ["--budgets=8,16", "--rows=4"]
-        if options.toy
-        else [f"--budgets={options.budgets}", f"--rows={options.rows}"]
-    )
-    chosen = bench_command.parse_arguments(arguments + [f"--stream={options.stream}"] * bool(options.stream))
+    given = {key: getattr(options, key) for key in ("budgets", "rows", "device", "stream")}
+    given |= {"checkpoint": name, "laps": 0} | ({"budgets": "8,16", "rows": 4} if options.toy else {})
+    arguments = [f"--{key}={value}" for key, value in given.items() if value is not None]
+    chosen = bench_command.parse_arguments([*arguments, f"--plot={options.out / name}.png"])
     report = bench_command.measure(chosen, bench_command.prepare(chosen))
     return {"text": f"{heading(report)}\n\n{markdown(summary(report))}\n![]({name}.png)\n", "report": report}
 

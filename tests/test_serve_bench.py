@@ -11,8 +11,13 @@ from scipy.stats import binomtest
 from tfmcache.cli import run_command
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench.command import main, parse_arguments, prepare
-from tfmcache.evaluation.bench.intervals import accuracy_interval, difference_interval
-from tfmcache.evaluation.bench.measure import Bench, built_in_stream, parse_budgets
+from tfmcache.evaluation.bench.measure import (
+    Bench,
+    accuracy_interval,
+    built_in_stream,
+    difference_interval,
+    parse_budgets,
+)
 from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, working_mb
 from tfmcache.evaluation.bench.report import gains
 from tfmcache.serving.reencode import InContextClassifier
@@ -164,8 +169,11 @@ def test_a_file_with_text_labels_and_unlabelled_rows_is_served(checkpoint, tmp_p
     labels = ["up", "down", "", "up"] * 10
     (tmp_path / "s.csv").write_text("a,b,y\n" + "".join(f"{n},{n % 4},{y}\n" for n, y in enumerate(labels)))
     options = f"--budgets 8 --rows 22 --laps 0 --stream {tmp_path}/s.csv --plot {tmp_path}/out.png"
-    main([*options.split(), "--checkpoint", str(checkpoint)])
-    assert "s.csv: 22 rows scored after the first 8" in capsys.readouterr().out
+    main([*options.split(), "--checkpoint", str(checkpoint), "--json", "-"])
+    out, err = capsys.readouterr()
+    assert "s.csv: 22 rows scored after the first 8" in err and json.loads(out)["stream"]["name"] == "s.csv"
+    with pytest.raises(InputError, match="is an input"):
+        main([*options.split(), "--json", f"{tmp_path}/s.csv"])
     with pytest.raises(InputError, match="has 30 labelled rows"):
         main([*options.split(), "--checkpoint", str(checkpoint), "--rows", "23"])
 
@@ -181,6 +189,7 @@ def test_a_file_with_text_labels_and_unlabelled_rows_is_served(checkpoint, tmp_p
         ("--start 100", "--start must be"),
         ("--plot out.txt", "suffix of a picture"),
         ("--json .", "is a folder"),
+        ("--json out.png --plot out.png", "a file each"),
         ("--stream absent.csv", "absent.csv"),
         ("--checkpoint absent", "no checkpoint file"),
         ("--device tpu", "unknown device"),

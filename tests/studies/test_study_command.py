@@ -9,8 +9,7 @@ import pytest
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.learners import Learner
-from tfmcache.evaluation.studies import load_study
-from tfmcache.evaluation.studies.run import main
+from tfmcache.evaluation.studies import load_study, main
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs" / "studies"
@@ -39,7 +38,7 @@ def study(tmp_path):
     BUILT.clear()
 
     def run(name, *overrides):
-        main(CONFIGS, [name, "streams=sine", f"learners=['{MINE}',majority]", f"out={tmp_path}", *overrides])
+        main([name, "streams=sine", f"learners=['{MINE}',majority]", f"out={tmp_path}", *overrides])
         return pd.read_csv(tmp_path / name / "results.csv")
 
     return run
@@ -47,7 +46,7 @@ def study(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_study_names_learners_that_take_its_options(path, monkeypatch):
-    monkeypatch.setattr("tfmcache.evaluation.studies.run._fingerprint", str)
+    monkeypatch.setattr("tfmcache.evaluation.studies._fingerprint", str)
     study = load_study(path, ["streams=sine", "limit=10", "arrivals=false"])
     assert {job.axes["learner"] for job in study.jobs()} == set(study.learners)
 
@@ -65,7 +64,7 @@ def test_the_selector_study_ranks_its_oracles(tmp_path):
     kinds = {"reencode": "Reencoding", "selector": "Selector", "size_vote": "SizeVote"}
     options = [f"options.{k}={bayes % (v, 'sklearn.naive_bayes:GaussianNB')}" for k, v in kinds.items()]
     sizes = ["vary.budget=[50,1000]", "queries=50", "learners=[reencode,selector,size_vote]"]
-    main(CONFIGS, ["selector", *options, *sizes, f"out={tmp_path}"])
+    main(["selector", *options, *sizes, f"out={tmp_path}"])
     lines = [line.split("|") for line in report(tmp_path, "selector", "selector").splitlines()[2:]]
     around = {line[1].strip(): float(line[2]) for line in lines}
     assert around["oracle per window"] >= around["oracle with one switch"] > around["best fixed size"]
@@ -75,7 +74,7 @@ def test_the_selector_study_ranks_its_oracles(tmp_path):
 
 def test_variants_of_a_learner_are_compared_in_pairs(tmp_path):
     small = ["learners=[cosine_vote,no decay]", "streams=[sine,val_phishing]", "limit=1200"]
-    main(CONFIGS, ["similarity", *small, f"out={tmp_path}"])
+    main(["similarity", *small, f"out={tmp_path}"])
     assert re.search(
         r"no decay \| [+-]0.\d+ ± 0.\d*[1-9]", report(tmp_path, "similarity", "similarity_paired")
     )
@@ -101,7 +100,7 @@ def test_labels_arrive_when_their_file_says(tmp_path):
     def accuracy(before_rows):
         (tmp_path / "late_label_arrives.csv").write_text("\n".join(map(str, ["before_row", *before_rows])))
         small = ["streams=late", "learners=logistic", "vary.lr=1", "warmup=10", f"data={tmp_path}"]
-        main(CONFIGS, ["landing", *small, f"out={tmp_path}"])
+        main(["landing", *small, f"out={tmp_path}"])
         table = pd.read_csv(tmp_path / "landing/results.csv")
         assert "no_change" not in set(table.metric)
         return scores(table).item()

@@ -11,7 +11,7 @@ import pytest
 
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Task
-from tfmcache.evaluation.learners.memories import Cure, DualFifo, Example, Fifo
+from tfmcache.evaluation.learners.memories import Cure, DualFifo, Fifo, HeldRow
 from tfmcache.evaluation.learners.reencoding import Reencoding, Selector, SizeVote
 from tfmcache.evaluation.learners.registry import find_learner
 from tfmcache.evaluation.learners.simple import CosineVote
@@ -96,7 +96,7 @@ def test_the_cosine_vote_survives_missing_and_constant_columns():
 
 def kept(memory, rows):
     for value, *rest in rows:
-        memory.add(Example(np.array([float(value)]), *rest))
+        memory.add(HeldRow(np.array([float(value)]), *rest))
     return [row.x[0] for row in memory.rows()]
 
 

@@ -43,7 +43,7 @@ def logged(monkeypatch):
 
 
 def sweep(name, overrides, out):
-    main(CONFIGS, [name, *overrides.split(), "--out", str(out)])
+    main([name, *overrides.split(), "--out", str(out)])
     folder = out / Path(name).stem
     return pd.read_csv(folder / "results.csv"), (folder / "report.md").read_text(encoding="utf-8")
 

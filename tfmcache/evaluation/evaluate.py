@@ -21,7 +21,6 @@ from tfmcache.evaluation.outputs import (
     writing_predictions,
     writing_probabilities,
 )
-from tfmcache.evaluation.ranking import RANKING_SCORES
 from tfmcache.streams.files import StreamFile
 from tfmcache.streams.table import ReadOptions
 
@@ -43,7 +42,7 @@ def evaluate(
     """The scores as plain values. Progress, and notes on how the file was read, go to standard error."""
     if plot and Path(plot).suffix.lower() not in PLOT_FORMATS:
         raise InputError(f"the plot's name must end in one of {', '.join(PLOT_FORMATS)}")
-    check_outputs([p for p in (predictions, probabilities, plot) if p], [p for p in (path, checkpoint) if p])
+    check_outputs([predictions, probabilities, plot], [path, checkpoint])
     scorecard, notes, unlabelled = Scorecard(delay=delay), [], 0
 
     def note(message: str) -> None:
@@ -101,35 +100,3 @@ def _check_classes(stream: StreamFile) -> None:
     if len(stream.labels) < 2:
         held = f"only one class, {stream.labels[0][:40]!r}" if stream.labels else "no labels"
         raise InputError(f"the target {stream.target!r} has {held}; name the label column with --target")
-
-
-def format_scores(scores: dict[str, Any]) -> str:
-    names = {
-        "accuracy": "accuracy",
-        "no_change": "  No-Change",
-        "majority": "  Majority",
-        "balanced_accuracy": "balanced accuracy",
-        "kappa": "kappa",
-        "kappa_t": "temporal kappa",
-        "roc_auc": "ROC-AUC",
-        "average_precision": "average precision",
-        "log_loss": "log loss",
-        "calibration_error": "calibration error",
-        "ms_per_row": "ms per row",
-    }
-    counts = "{rows:,} rows read, {scored:,} scored, {unlabelled:,} without a label".format(**scores)
-    positive = scores["positive_class"]
-    ranked = "mean over classes, each against the rest" if positive is None else f"positive: {positive!r}"
-    lines = [f"target {scores['target']!r}: {counts}; {len(scores['classes'])} classes"]
-    for key, name in names.items():
-        remark = f"  ({ranked})" if key in RANKING_SCORES and scores[key] is not None else ""
-        lines.append(f"{name:<18}{_figure(scores[key])}{remark}")
-    lines.append("\n   scored    recall   ROC-AUC avg prec.  class")
-    for label, row in scores["per_class"].items():
-        figures = " ".join(_figure(row[key]) for key in ("recall", *RANKING_SCORES))
-        lines.append(f"{row['scored']:9,} {figures}  {label!r}")
-    return "\n".join(lines)
-
-
-def _figure(score: float | None) -> str:
-    return "undefined" if score is None else f"{score:9.4f}"

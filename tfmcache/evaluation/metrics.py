@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tfmcache.errors import InputError
-from tfmcache.evaluation.ranking import RANKING_SCORES, Ranking
 from tfmcache.limits import SMALLEST_PROBABILITY
 
 NO_ANSWER = -1
 WARMUP_ROWS = 100
+RANKING_SCORES = ("roc_auc", "average_precision")
+_MOST_BINS = 8192
 _CONFIDENCE_BINS = 15
 _CURVE_POINTS = 200
 _FIRST_WINDOW = 100
@@ -39,6 +40,41 @@ class Baselines:
         counts = before + np.cumsum(arrived[:, None] == np.arange(len(before)), axis=0)  # (rows, classes)
         self._newest, self._counts = int(no_change[-1]), counts[-1].copy()
         return no_change, np.where(no_change >= 0, counts.argmax(axis=1), NO_ANSWER)
+
+
+class Ranking:
+    """One class against the rest: how many rows of either had each probability.
+
+    A bin is the leading bits of the odds as a float, so bins are as fine near 0 and 1 as in between.
+    Bits are dropped only when there are too many bins: until then the scores are exact.
+    """
+
+    def __init__(self, earlier_rows: float) -> None:
+        self._dropped_bits = 0
+        self._bins = np.zeros(1, np.int64)  # Before a class appears, its probability is 0.
+        self._counts = np.array([[0.0], [earlier_rows]])  # (rows of the class and others, bins)
+
+    def add(self, probability: np.ndarray, is_class: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            odds = np.abs(probability / (1 - probability.clip(max=1)))
+        bins = np.concatenate([self._bins, odds.view(np.int64) >> self._dropped_bits])
+        counts = np.concatenate([self._counts, [is_class, ~is_class]], axis=1)
+        order = bins.argsort(kind="stable")
+        bins = bins[order]
+        while len(starts := np.flatnonzero(np.diff(bins, prepend=-1))) > _MOST_BINS:
+            bins >>= 1
+            self._dropped_bits += 1
+        self._bins, self._counts = bins[starts], np.add.reduceat(counts[:, order], starts, axis=1)
+
+    def scores(self) -> dict[str, float | None]:
+        hits, misses = self._counts[:, ::-1]  # from the most probable down
+        found, wrong = hits.cumsum(), misses.cumsum()
+        if not found[-1] or not wrong[-1]:
+            return dict.fromkeys(RANKING_SCORES)
+        return {
+            "roc_auc": float(misses @ (found - hits / 2) / (found[-1] * wrong[-1])),
+            "average_precision": float(hits @ (found / (found + wrong)) / found[-1]),
+        }
 
 
 class Scorecard:
@@ -129,6 +165,15 @@ class Scorecard:
             self._by_window = widened(self._by_window[:, ::2] + self._by_window[:, 1::2], _CURVE_POINTS)
             self._window *= 2
         self._by_window += [np.bincount(position // self._window, hit, _CURVE_POINTS) for hit in hits]
+
+
+def score(
+    y: np.ndarray, probabilities: np.ndarray, warmup: int = WARMUP_ROWS, delay: int = 0
+) -> dict[str, Any]:
+    """The summary of a whole stream."""
+    scorecard = Scorecard(warmup, delay)
+    scorecard.update(y, probabilities)
+    return scorecard.summary()
 
 
 def answers(probabilities: np.ndarray) -> np.ndarray:

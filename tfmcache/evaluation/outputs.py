@@ -1,4 +1,4 @@
-"""The files that `tfmcache evaluate` writes."""
+"""What `tfmcache evaluate` prints and writes."""
 
 import csv
 import os
@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
 from tfmcache.atomic import replacing
 from tfmcache.errors import InputError
-from tfmcache.evaluation.metrics import answers
+from tfmcache.evaluation.metrics import RANKING_SCORES, answers
 from tfmcache.streams.files import STANDARD_INPUT
 
 PLOT_FORMATS = (".png", ".svg", ".pdf", ".jpg")
@@ -33,25 +33,34 @@ def is_standard_output(path: str | Path) -> bool:
     return False
 
 
-def check_outputs(outputs: Sequence[str | Path], inputs: Sequence[str | Path]) -> None:
+def free_channel(*outputs: str | Path | None) -> TextIO:
+    """Where a command's own report goes: to standard error if an output has taken standard output."""
+    return sys.stderr if any(map(is_standard_output, filter(None, outputs))) else sys.stdout
+
+
+def check_outputs(
+    outputs: Sequence[str | Path | None], inputs: Sequence[str | Path | None], new_folders: bool = False
+) -> None:
     """Refuses, before any work is done, an output that cannot be written or would destroy an input."""
-    read = []
-    for source in inputs:
+    read, wanted = [], [output for output in outputs if output]
+    for source in filter(None, inputs):
         with suppress(OSError):  # A missing input has its own message.
             read.append(os.stat(sys.stdin.fileno() if source == STANDARD_INPUT else source))
-    for path in (Path(output) for output in outputs if output != "-"):
-        if path.is_dir() or not path.parent.is_dir():
+    for path in (Path(output) for output in wanted if output != "-"):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name a file to write")
+        if not (new_folders or path.parent.is_dir()):
             raise InputError(f"cannot write {path}: name a file in a folder that exists")
         if path.exists() and any(os.path.samestat(path.stat(), stat) for stat in read):
             raise InputError(f"{path} is an input; write to another file")
-    if len({is_standard_output(path) or Path(path).resolve() for path in outputs}) < len(outputs):
-        raise InputError("the predictions, the probabilities and the plot need a file each")
+    if len({is_standard_output(path) or Path(path).resolve() for path in wanted}) < len(wanted):
+        raise InputError("the outputs need a file each")
 
 
 @contextmanager
 def writing_predictions(path: str | Path) -> Iterator[Write]:
     """One CSV line for each row read; a missing label or answer is empty."""
-    with _opened(path) as file:
+    with writing_text(path) as file:
         table, numbers = csv.writer(file, lineterminator="\n"), count(1)
         table.writerow(["row", "label", "prediction", "probability"])
 
@@ -67,7 +76,7 @@ def writing_predictions(path: str | Path) -> Iterator[Write]:
 @contextmanager
 def writing_probabilities(path: str | Path) -> Iterator[Write]:
     """A CSV column for each class. Rows wait on disk, because the last one may bring a new class."""
-    with _opened(path) as file, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as waiting:
+    with writing_text(path) as file, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as waiting:
         header = ["row", "label"]
 
         def write(y: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> None:
@@ -84,7 +93,7 @@ def writing_probabilities(path: str | Path) -> Iterator[Write]:
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[TextIO]:
+def writing_text(path: str | Path) -> Iterator[TextIO]:
     if is_standard_output(path):
         yield sys.stdout
     else:
@@ -99,6 +108,38 @@ def _names(labels: Sequence[str]) -> np.ndarray:
 def spreadsheet_text(label: str) -> str:
     """An apostrophe stops a spreadsheet from running "=A1" or rewriting "007" and "1-2"."""
     return f"'{label}" if _FORMULA_OR_VALUE.fullmatch(label) and not _PLAIN_NUMBER.fullmatch(label) else label
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    names = {
+        "accuracy": "accuracy",
+        "no_change": "  No-Change",
+        "majority": "  Majority",
+        "balanced_accuracy": "balanced accuracy",
+        "kappa": "kappa",
+        "kappa_t": "temporal kappa",
+        "roc_auc": "ROC-AUC",
+        "average_precision": "average precision",
+        "log_loss": "log loss",
+        "calibration_error": "calibration error",
+        "ms_per_row": "ms per row",
+    }
+    counts = "{rows:,} rows read, {scored:,} scored, {unlabelled:,} without a label".format(**scores)
+    positive = scores["positive_class"]
+    ranked = "mean over classes, each against the rest" if positive is None else f"positive: {positive!r}"
+    lines = [f"target {scores['target']!r}: {counts}; {len(scores['classes'])} classes"]
+    for key, name in names.items():
+        remark = f"  ({ranked})" if key in RANKING_SCORES and scores[key] is not None else ""
+        lines.append(f"{name:<18}{_figure(scores[key])}{remark}")
+    lines.append("\n   scored    recall   ROC-AUC avg prec.  class")
+    for label, row in scores["per_class"].items():
+        figures = " ".join(_figure(row[key]) for key in ("recall", *RANKING_SCORES))
+        lines.append(f"{row['scored']:9,} {figures}  {label!r}")
+    return "\n".join(lines)
+
+
+def _figure(score: float | None) -> str:
+    return "undefined" if score is None else f"{score:9.4f}"
 
 
 def plot_curve(curve: dict[str, list[float]], title: str, path: Path) -> None:

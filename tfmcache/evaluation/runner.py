@@ -17,7 +17,7 @@ from tfmcache.evaluation.reports import Reports, write_reports
 REQUIREMENTS = {
     "capymoa": "tfmcache[capymoa]",
     "samlb": "tfmcache[automl]",
-    **dict.fromkeys(("psutil", "scipy", "sklearn"), "tfmcache[study]"),
+    "psutil": "tfmcache[study]",
     "tabicl": "tabicl",
     "tabpfn": "tabpfn",
     "tabpfn.best_models": "automl/Drift-Resilient_TabPFN from GitHub",

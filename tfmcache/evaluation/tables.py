@@ -154,7 +154,9 @@ def query_cost(table: pd.DataFrame) -> pd.DataFrame:
 
 def markdown(table: pd.DataFrame) -> str:
     def text(value: object) -> str:
-        return str(value) if not isinstance(value, float) else "" if np.isnan(value) else f"{value:.3f}"
+        if isinstance(value, float):
+            return "" if np.isnan(value) else f"{value:.3f}"
+        return str(value).replace("|", "\\|")
 
     lines = [["", *table.columns], ["---", *["---:"] * table.shape[1]], *table.itertuples()]
     return "".join(f"| {' | '.join(map(text, line))} |\n" for line in lines)

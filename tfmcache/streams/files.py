@@ -9,7 +9,7 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -157,10 +157,14 @@ def load_table(
 def load_arrays(path: str | Path, target: str | None = None, limit: int | None = None) -> Chunk:
     """`load_table` as numbers. Columns are in the natural order of their names."""
     columns, y = load_table(path, target, limit)
-    blocks = list(RowEncoder().learn_columns(columns, y >= 0))
-    width = blocks[-1].shape[1]
-    padded = [np.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=np.nan) for x in blocks]
-    return Chunk(np.concatenate(padded), y)
+    return Chunk(joined(RowEncoder().learn_columns(columns, y >= 0)), y)
+
+
+def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """An encoder's blocks as one array, in which a column is missing before it came into use."""
+    parts = list(blocks)
+    width = parts[-1].shape[1]
+    return np.vstack([np.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=np.nan) for x in parts])
 
 
 def _as_categories(cells: Column) -> Column:

@@ -12,11 +12,10 @@ from tqdm import tqdm
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench import peak_memory
-from tfmcache.evaluation.bench.intervals import accuracy_interval, difference_interval
 from tfmcache.evaluation.bench.learners import Cached, Reencoded
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner
-from tfmcache.evaluation.metrics import Scorecard
+from tfmcache.evaluation.metrics import score
 from tfmcache.evaluation.prequential import Trace, prequential
 from tfmcache.limits import MAX_BUDGET
 from tfmcache.models.checkpoint import Source
@@ -28,8 +27,9 @@ from tfmcache.tracking import describe_hardware
 
 LADDER = (128, 250, 500, 1000, 2000, 4000, 8000, 16_000, 32_000)
 CACHED_PATHS = {"cached_eager": False, "cached": True}  # whether each takes the fast runtime
+Z = 1.96  # for 95% intervals, which take the rows as independent
 
-Result = dict[str, Any]
+Figures = dict[str, Any]
 
 
 def parse_budgets(text: str) -> list[int]:
@@ -65,7 +65,7 @@ def file_stream(path: str, rows: int) -> Stream:
     return Stream(Path(path).name, x[y >= 0][:rows], pd.factorize(y[y >= 0][:rows])[0])
 
 
-def time_per_row(trace: Trace) -> Result:
+def time_per_row(trace: Trace) -> Figures:
     """Answers come back to the host, so each row has waited for its device."""
     ms = 1000 * trace["seconds"]
     return {
@@ -75,6 +75,20 @@ def time_per_row(trace: Trace) -> Result:
         "cpu_ms_per_row": 1000 * float(trace["cpu_seconds"]) / len(ms),
         "timed": len(ms),
     }
+
+
+def accuracy_interval(right: np.ndarray) -> tuple[float, float]:
+    """Wilson's, which stays inside 0 to 1."""
+    hits, rows = int(right.sum()), len(right)
+    centre, margin = hits + Z**2 / 2, Z * math.sqrt(hits * (rows - hits) / rows + Z**2 / 4)
+    return (centre - margin) / (rows + Z**2), (centre + margin) / (rows + Z**2)
+
+
+def difference_interval(right: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+    """Of one accuracy minus another on the same rows: Agresti and Min's, which has width even with no gap."""
+    wins, losses, rows = int((right > other).sum()), int((right < other).sum()), len(right) + 2
+    margin = Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / rows)
+    return (wins - losses - margin) / rows, (wins - losses + margin) / rows
 
 
 class Bench:
@@ -89,8 +103,7 @@ class Bench:
                 f"{stream.name} has {len(stream.y):,} labelled rows, but filling the memory takes {start:,} "
                 f"and scoring {rows:,} more: ask for smaller budgets or fewer rows"
             )
-        self.classes = int(stream.y.max()) + 1
-        self.setup.shape(stream.x.shape[1], self.classes)  # refuses a stream that the model cannot hold
+        self.setup.shape(stream.x.shape[1], int(stream.y.max()) + 1)  # refuses what the model cannot hold
 
     def run(self, budgets: Sequence[int], laps: int = 0) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -122,9 +135,8 @@ class Bench:
 
     def _replay(self, budget: int) -> Replay:
         model = self.setup.model
-        return Replay(
-            self.checkpoint, budget if model.recalls else model.ring_rows(budget), device=self.device
-        )
+        held = budget if model.recalls else model.ring_rows(budget)
+        return Replay(self.checkpoint, held, device=self.device)
 
     def _serve(self, path: Learner, start: int, stop: int) -> None:
         """Untimed."""
@@ -133,7 +145,7 @@ class Bench:
             path.predict(x)
             path.learn(x, y)
 
-    def _reencoded(self, budget: int) -> tuple[np.ndarray, Result]:
+    def _reencoded(self, budget: int) -> tuple[np.ndarray, Figures]:
         memory, stop = self._part(self.start - budget, self.start), self.start + self.rows
         path = Reencoded(self.checkpoint, self.device, memory.x, memory.y)
         path.predict(memory.x[0])  # warms up
@@ -142,7 +154,7 @@ class Bench:
         cost = {"rows_held": budget, "runtime": path.runtime, "peak_mb": peak}
         return trace["probabilities"], cost | time_per_row(trace)
 
-    def _cached(self, replay: Replay, start: int, rows: int) -> dict[str, tuple[np.ndarray, Result]]:
+    def _cached(self, replay: Replay, start: int, rows: int) -> dict[str, tuple[np.ndarray, Figures]]:
         """Brings the replay up to just before row `start`, and serves each cached path from there."""
         filling = self._part(replay.rows, max(start - 2, 1))
         replay.feed(filling.x, filling.y)
@@ -161,7 +173,7 @@ class Bench:
             paths[name] = trace["probabilities"][:rows], cost | time_per_row(trace)
         return paths
 
-    def _along_stream(self, budget: int, laps: int) -> list[Result]:
+    def _along_stream(self, budget: int, laps: int) -> list[Figures]:
         """The cache's cost after each of `laps` further turns of its full ring."""
         replay = self._replay(budget)
         rows = [self.start + lap * replay.setup.budget for lap in range(1, laps + 1)]
@@ -171,10 +183,10 @@ class Bench:
             for path, (_, cost) in self._cached(replay, row, REFRESH_PERIOD).items()
         ]
 
-    def _scores(self, answers: np.ndarray, reencoded: np.ndarray) -> Result:
-        scorecard, y = Scorecard(warmup=self.start), self.stream.y[: self.start + self.rows]
-        scorecard.update(y, np.pad(answers, ((self.start, 0), (0, 0))))
-        scores = {name: scorecard.summary()[name] for name in ("accuracy", "kappa_t", "no_change", "scored")}
+    def _scores(self, answers: np.ndarray, reencoded: np.ndarray) -> Figures:
+        y = self.stream.y[: self.start + self.rows]
+        summary = score(y, np.pad(answers, ((self.start, 0), (0, 0))), warmup=self.start)
+        scores = {name: summary[name] for name in ("accuracy", "kappa_t", "no_change", "scored")}
         ours, theirs, y = answers.argmax(1), reencoded.argmax(1), y[self.start :]
         scores["accuracy_low"], scores["accuracy_high"] = accuracy_interval(ours == y)
         scores["difference_low"], scores["difference_high"] = difference_interval(ours == y, theirs == y)

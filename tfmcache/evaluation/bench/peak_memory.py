@@ -12,8 +12,8 @@ from torch.autograd.profiler_util import MEMORY_EVENT_NAME
 DEFINITION = (
     "the weights, the state and the most working tensors alive at once while the costliest row is served, in "
     "MB of 2**20 bytes. CUDA graphs add their pools in full, with any cuBLAS workspace captured there; the "
-    "CUDA context and eager cuBLAS's workspace are left out. ONNX Runtime has no figure, since torch does "
-    "not see what it allocates"
+    "CUDA context and eager cuBLAS's workspace are left out. So is a long memory, which is not in "
+    "tensors. ONNX Runtime has no figure, since torch does not see what it allocates"
 )
 
 

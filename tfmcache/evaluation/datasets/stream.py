@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tfmcache.streams.files import joined
 from tfmcache.streams.values import RowEncoder
 
 
@@ -29,15 +30,9 @@ class Stream:
     def encode(cls, name: str, raw: pd.DataFrame, labels: Any) -> "Stream":
         """The one way from raw values to the model's rows. Only earlier rows decide a row's codes."""
         encoder, columns = RowEncoder(), {key: raw[key].to_numpy() for key in raw}
-        blocks = list(encoder.learn_columns(columns, np.ones(len(raw), bool)))
-        x = [np.pad(b, [(0, 0), (0, encoder.width - b.shape[1])], constant_values=np.nan) for b in blocks]
-        return cls(
-            name,
-            np.concatenate(x),
-            pd.factorize(np.asarray(labels))[0],
-            raw=raw,
-            tokens=encoder.column_tokens(columns, len(raw)),
-        )
+        x = joined(encoder.learn_columns(columns, np.ones(len(raw), bool)))
+        y = pd.factorize(np.asarray(labels))[0]
+        return cls(name, x, y, raw=raw, tokens=encoder.column_tokens(columns, len(raw)))
 
     def rows(self) -> Iterator[tuple[dict[Any, Any], int]]:
         """Raw values by name, with the label, as River's datasets give them."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import Stream
+from tfmcache.evaluation.learners import Learner, Replayer, Task
 from tfmcache.evaluation.learners.libraries import Dicts
-from tfmcache.evaluation.learners.protocol import Learner, Replayer, Task
 from tfmcache.evaluation.learners.simple import CosineVote
 
 REPLAY_ROWS = 2048  # a chunk, whose rows share its time

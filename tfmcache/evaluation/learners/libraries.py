@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmcache.evaluation.learners.protocol import Learner, Task, one_hot
+from tfmcache.evaluation.learners import Learner, Task, one_hot
 from tfmcache.evaluation.learners.simple import Majority
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Example(NamedTuple):
+class HeldRow(NamedTuple):
     x: np.ndarray
     y: int
     uncertainty: float = 1.0  # entropy of the answer it was given, over log(classes)
@@ -17,12 +17,12 @@ class Fifo:
     """The newest `budget` rows."""
 
     def __init__(self, budget: int) -> None:
-        self.short: deque[Example] = deque(maxlen=budget)
+        self.short: deque[HeldRow] = deque(maxlen=budget)
 
-    def add(self, row: Example) -> None:
+    def add(self, row: HeldRow) -> None:
         self.short.append(row)
 
-    def rows(self) -> list[Example]:
+    def rows(self) -> list[HeldRow]:
         """Oldest first, since a causal model reads its context in order."""
         return list(self.short)
 
@@ -32,10 +32,10 @@ class DualFifo(Fifo):
 
     def __init__(self, budget: int, long_share: float = 0.25) -> None:
         self.long_size = int(budget * long_share)
-        self.long: list[Example] = []
+        self.long: list[HeldRow] = []
         super().__init__(budget - self.long_size)
 
-    def add(self, row: Example) -> None:
+    def add(self, row: HeldRow) -> None:
         if len(self.short) == self.short.maxlen and self.admits(self.short[0]):
             self.long.append(self.short[0])
         self.short.append(row)
@@ -43,14 +43,14 @@ class DualFifo(Fifo):
             [(largest, _)] = Counter(kept.y for kept in self.long).most_common(1)
             del self.long[self.victim([slot for slot, kept in enumerate(self.long) if kept.y == largest])]
 
-    def admits(self, row: Example) -> bool:
+    def admits(self, row: HeldRow) -> bool:
         return True
 
     def victim(self, slots: list[int]) -> int:
         """Which of the long store's rows of the largest class to drop."""
         return slots[0]
 
-    def rows(self) -> list[Example]:
+    def rows(self) -> list[HeldRow]:
         return [*self.long, *self.short]
 
 
@@ -61,7 +61,7 @@ class Cure(DualFifo):
         super().__init__(budget, long_share)
         self.threshold = threshold
 
-    def admits(self, row: Example) -> bool:
+    def admits(self, row: HeldRow) -> bool:
         return len(self.long) < self.long_size or row.uncertainty >= self.threshold
 
     def victim(self, slots: list[int]) -> int:

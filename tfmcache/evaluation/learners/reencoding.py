@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfmcache.errors import unknown
-from tfmcache.evaluation.learners.memories import MEMORIES, Example
-from tfmcache.evaluation.learners.protocol import Learner, Task
+from tfmcache.evaluation.learners import Learner, Task
+from tfmcache.evaluation.learners.memories import MEMORIES, HeldRow
 
 
 class Reencoding(Learner):
@@ -55,7 +55,7 @@ class Reencoding(Learner):
         answer = self.answers.pop(x.tobytes(), np.zeros(0))
         answer = answer[answer > 0]
         uncertainty = -(answer @ np.log(answer)) / np.log(max(self.classes, 2)) if len(answer) else 1.0
-        self.memory.add(Example(x, y, uncertainty, self.learned))
+        self.memory.add(HeldRow(x, y, uncertainty, self.learned))
         self.learned += 1
         self.labels_since_fit += 1
 

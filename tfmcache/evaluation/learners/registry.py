@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfmcache.errors import InputError, unknown
-from tfmcache.evaluation.learners.protocol import Learner, Replayer, Task
+from tfmcache.evaluation.learners import Learner, Replayer, Task
 
 
 @dataclass(frozen=True)

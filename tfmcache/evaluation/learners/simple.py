@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tfmcache.evaluation.learners.protocol import Learner, Task, one_hot
+from tfmcache.evaluation.learners import Learner, Task, one_hot
 
 
 class NoChange(Learner):

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from tfmcache.evaluation.grid import Measurement, Result, measurements
-from tfmcache.evaluation.metrics import WARMUP_ROWS, Scorecard, answers
+from tfmcache.evaluation.metrics import WARMUP_ROWS, answers, score
 
 WINDOW = 1000  # rows per point of the curve over time, and rows that give the accuracy before a drift
 EARLY_EDGES = (0, 10, 20, 50, 100, 200, 500, 1000)
@@ -36,11 +36,7 @@ class Pass:
 
 
 def scores(run: Pass) -> Iterable[Measurement]:
-    scorecard = Scorecard(run.warmup, run.delay)
-    scorecard.update(run.trace["y"], run.trace["probabilities"])
-    numbers = {
-        name: value for name, value in scorecard.summary().items() if not isinstance(value, list | dict)
-    }
+    numbers = score(run.trace["y"], run.trace["probabilities"], run.warmup, run.delay)
     # The scorecard's baselines know a fixed delay only, and would read labels that have not arrived.
     return measurements({k: v for k, v in numbers.items() if not (run.arrivals and k in USING_BASELINES)})
 
@@ -74,7 +70,7 @@ def _curve(hits: np.ndarray, edges: Iterable[int], metric: str, axis: str = "row
 
 
 def windows(run: Pass) -> Iterator[Measurement]:
-    hits, first = run.hits, Scorecard(run.warmup, run.delay).first_scored
+    hits, first = run.hits, run.warmup + run.delay
     edges = [first, *range((first // WINDOW + 1) * WINDOW, len(hits) + 1, WINDOW)]
     return _curve(hits, edges, "window_accuracy")
 

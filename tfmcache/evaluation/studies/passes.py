@@ -19,7 +19,7 @@ LATTICE_SIDE = 32
 SHOWN_ROWS = 100  # the newest labelled rows, drawn over a boundary
 
 
-def score(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Result:
+def serve(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Result:
     return prequential(spec.build(task), stream, task.delay, queries)
 
 

@@ -14,7 +14,7 @@ from tfmcache.evaluation.grid import Axes, Job, product
 from tfmcache.evaluation.runner import experiment_parser, run_experiment
 from tfmcache.evaluation.sweeps.dashboard import REPORTS
 from tfmcache.evaluation.sweeps.programs import PROGRAMS
-from tfmcache.overrides import split_override
+from tfmcache.overrides import RECIPES, split_override
 
 DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 MACROS = {"${args}": "--", "${args_no_hyphens}": ""}  # and what each puts before key=value
@@ -82,8 +82,8 @@ def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
     return Sweep(program, arguments, product(**{key: _values(key, parameters[key]) for key in parameters}))
 
 
-def main(configs: Path, arguments: Sequence[str]) -> None:
-    parser = experiment_parser("sweep", configs)
+def main(arguments: Sequence[str]) -> None:
+    parser = experiment_parser("sweep", RECIPES / "sweeps")
     parser.add_argument("--out", type=Path, default="runs/sweeps", help="(default: %(default)s)")
     options = parser.parse_intermixed_args(arguments)
     name = options.files[0].stem

@@ -15,10 +15,9 @@ from tfmcache.evaluation.bench.measure import Bench, parse_budgets
 from tfmcache.evaluation.bench.report import log_report
 from tfmcache.evaluation.datasets import load_stream
 from tfmcache.evaluation.learners.cached import Replayed
-from tfmcache.evaluation.metrics import WARMUP_ROWS
+from tfmcache.evaluation.metrics import WARMUP_ROWS, score
 from tfmcache.evaluation.prequential import prequential, task_of
 from tfmcache.evaluation.runner import Training
-from tfmcache.evaluation.studies.measures import Pass, scores
 from tfmcache.models import build_model
 from tfmcache.overrides import parse_overrides, split_override
 from tfmcache.tracking import start_run
@@ -65,7 +64,7 @@ class Trial:
             result = bench.run(self.budgets)
         else:
             trace = prequential(Replayed(task_of(stream), str(checkpoint), device=device), stream)
-            found = {row["metric"]: float(row["value"]) for row in scores(Pass(trace))}
+            found = score(stream.y, trace["probabilities"])
             result = {f"transfer/{name}": found[name] for name in TRANSFER_SCORES}
         settings = asdict(self.given) | asdict(config)
         if run := start_run(self.given.wandb_project, checkpoint.parent, settings):
