@@ -71,11 +71,13 @@ def features_cause_label(plan: Plan, columns: int, rule: str) -> tuple[Tensor, T
     noise = log_uniform(0.03, 1.2, streams, 1, 1) * coin(0.6, streams, 1, 1)
     hidden_cause = smooth_noise(streams, rows, outputs, log_uniform(2, 500, streams, 1, 1))
     hidden_strength = log_uniform(0.1, 1.5, streams, 1, 1) * (plan.temporal & coin(0.7, streams, 1, 1))
-    noise = noise + 0.4 * (plan.rarity[..., 1:2] < 0)  # rare events are seldom certain
+    if (is_rare := plan.rarity[..., 1:2] < 0).any():  # rare events are seldom certain
+        noise = noise + log_uniform(0.3, 2, streams, 1, 1) * is_rare
     score = score + randn(streams, rows, outputs) * noise + hidden_cause * hidden_strength
 
     slot, classes = torch.arange(outputs), plan.classes
-    imbalance = randn(streams, 1, outputs) * rand(streams, 1, 1) * 0.6 + 0.8 * plan.rarity[..., :outputs]
+    imbalance = randn(streams, 1, outputs) * rand(streams, 1, 1) * 0.6
+    imbalance = imbalance + 0.7 * (1 + noise.square()).sqrt() * plan.rarity[..., :outputs]
     best = (score + imbalance - 1e4 * (slot >= classes[..., None])).argmax(-1)
     cuts = score[..., 0].gather(1, torch.randint(rows, (streams, outputs))) * 0.7
     cuts = cuts + 1e4 * (slot >= classes - 1)
@@ -131,6 +133,7 @@ def label_causes_features(plan: Plan, columns: int) -> tuple[Tensor, Tensor, Ten
     spread = torch.exp(log_spread + randn(streams, rows, 1) * rand(streams, 1, 1) * coin(0.5, streams, 1, 1))
     wobbles = plan.temporal & coin(0.6, streams, 1, 1)
     separation = column_relevance(streams, width) * log_uniform(1.2, 14, streams, 1, 1)
+    separation = torch.where(plan.rarity[..., 1:2] < 0, separation * 0.5, separation)
     x = _cluster_centres(plan, cluster, modes, width) * separation
     x = x + feature_noise(streams, rows, width, wobbles) * spread
     nuisance = feature_noise(streams, rows, 3, wobbles) @ randn(streams, 3, width)

@@ -20,6 +20,7 @@ from tfmcache.training import long_streams
 from tfmcache.training.config import CLASS_COUNTS, TrainConfig
 
 SHORTEST_CONTEXT = 16
+WHAT_IFS = 48
 
 
 class Scaled(NamedTuple):
@@ -31,11 +32,12 @@ class Scaled(NamedTuple):
 
 
 class Batch(NamedTuple):
-    x: Tensor  # (streams, history + scored rows + gap, columns), float64
+    x: Tensor  # (streams, history + scored rows + gap or what-ifs, columns), float64
     y: Tensor
     classes: int
     history: int
     gap: int
+    what_ifs: int = 0  # last rows, which are asked about and never learned
     scaled: Scaled | None = None
     recalled: Tensor | None = None  # see long_streams.recall
 
@@ -77,10 +79,16 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
         budget = config.long_memory.budget
         if history >= longest:
             length = round(rows * max(prior.longest / rows, 1) ** random.random() ** 0.7)
-            kinds = (
-                ["recurring"] if "recurring" in kinds and random.random() < prior.returning_share else kinds
-            )
+            if "recurring" in kinds and random.random() < prior.returning_share:
+                kinds = ["recurring"]
         streams, starts = long_streams.plan_stretches(streams, rows, length if history >= longest else rows)
+
+    hardships = Hardships(prior.rare_share, prior.identifier_share, prior.in_turn_share, prior.turnover_share)
+    what_ifs = 0
+    if prior.sorted_share and not (drifts or queries or gap) and random.random() < prior.sorted_share:
+        what_ifs, kinds, hardships = WHAT_IFS, ["stationary"], Hardships(in_turn=1)
+        rows, starts = rows + what_ifs, starts[:1]
+        length = starts[0] + rows
     x, y, *_ = priors.sample(
         streams,
         length,
@@ -88,22 +96,23 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
         classes,
         seed=int(random.integers(2**62)),
         drifts=kinds,
-        temporal_share=prior.temporal_share,
-        hardships=Hardships(
-            prior.rare_share, prior.identifier_share, prior.in_turn_share, prior.turnover_share
-        ),
+        temporal_share=0 if what_ifs else prior.temporal_share,
+        hardships=hardships,
         device=next(model.parameters()).device,
     )
-    x, y = x[:, : max(starts) + rows].double(), y[:, : max(starts) + rows]
+    order = np.arange(max(starts) + rows)
+    if what_ifs:  # rows from all along the table move to its end
+        moved = random.choice(length, what_ifs, replace=False)
+        order = np.concatenate([np.delete(order, moved), moved])
+    x, y = x[:, order].double(), y[:, order]
 
     def stretches(whole: Tensor) -> Tensor:
         return torch.cat([whole[:, start : start + rows] for start in starts])
 
-    batch = Batch(stretches(x), stretches(y), classes, 0 if queries else history, gap)
+    batch = Batch(stretches(x), stretches(y), classes, 0 if queries else history, gap, what_ifs)
     if model.recalls:
-        late = gap or config.rows * bool(
-            queries or config.validation == "split"
-        )  # queries see no label of theirs
+        # Rows that are asked about at once must not see each other's labels through the memory.
+        late = config.rows if queries or config.validation == "split" else gap or what_ifs
         batch = batch._replace(recalled=stretches(long_streams.recall(model, budget, x, y, classes, late)))
     if queries and not drifts and random.random() < 0.5:  # a context of any length, as users give
         context = rows - queries
@@ -117,9 +126,9 @@ def scale_batch(model: Model, batch: Batch, queries: int = 0) -> Batch:
     """Does ahead of time what `predict_batch` would, as far as no weights are needed."""
     if batch.scaled or not model.cacheable:
         return batch
-    x, y, classes, history, gap, _, recalled = batch
+    x, y, classes, history, gap, what_ifs, _, recalled = batch
     streams, rows, columns = x.shape
-    learned, late = rows - gap - queries, None
+    learned, late = rows - gap - what_ifs - queries, None
     if gap:
         asked, position = slice(history + gap, rows), torch.arange(history, learned, device=x.device)
         late = Queries(
@@ -138,14 +147,20 @@ def scale_batch(model: Model, batch: Batch, queries: int = 0) -> Batch:
 
 def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor, Tensor]:
     """Logits and true labels: test-then-train after the history, or for the last `queries` rows at once."""
-    x, y, classes, history, gap, scaled, answers = scale_batch(model, batch, queries)
+    x, y, classes, history, gap, what_ifs, scaled, answers = scale_batch(model, batch, queries)
     streams, rows, columns = x.shape
-    slots, learned = model.class_slots(classes), rows - gap - queries
+    slots, learned = model.class_slots(classes), rows - gap - what_ifs - queries
     labels = one_hot(y[:, :learned], slots).float()
     state = empty_state(model.layout(columns, slots, model.ring_rows(rows)), streams, x.device)
 
     def recalled(start: int, stop: int) -> Tensor | None:
         return None if answers is None else answers[:, start:stop, 0]
+
+    def ask(gaps: Tensor) -> Tensor:
+        unseen = None if answers is None else answers[:, learned:, -1]
+        return passes.query(
+            model, state, x[:, learned:], gaps[None, :, None].expand(streams, -1, -1), unseen
+        )[0]
 
     if scaled is None:
         passes.encode_context(model, state, x[:, :learned], labels, recalled(0, learned))
@@ -157,13 +172,20 @@ def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor,
                 passes.skim(model, state, cells[:, :history], labels[:, :history], recalled(0, history))
             late = late and late.within(slice(history, learned))
             scored = cells[:, history:], labels[:, history:], late, recalled(history, learned)
-            return passes.advance(model, state, *scored), y[:, history + gap :]
+            logits = passes.advance(model, state, *scored)
+            if what_ifs:
+                logits = torch.cat([logits, ask(logits.new_zeros(what_ifs))], 1)
+            return logits, y[:, history + gap :]
         # Asking nothing on the way spares a two-pass family its second pass.
         nothing = None if model.binds_labels_late else Queries(cells[:, :0], y[0, :0], labels[:, :0])
         passes.advance(model, state, cells, labels, nothing, recalled(0, learned))
-    gaps = torch.arange(queries, device=x.device).float()[None, :, None].expand(streams, -1, -1)
-    unseen = answers if answers is None else answers[:, learned:, -1]
-    return passes.query(model, state, x[:, learned:], gaps, unseen)[0], y[:, learned:]
+    return ask(torch.arange(queries, device=x.device).float()), y[:, learned:]
+
+
+def rarity_weights(batch: Batch) -> Tensor:
+    """A stream's loss shrinks with the entropy of its labels, which would leave rare classes untrained."""
+    shares = one_hot(batch.y, batch.classes).float().mean(1)
+    return 0.5 / (torch.special.entr(shares).sum(1) + 0.02)
 
 
 def loss_and_accuracy(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

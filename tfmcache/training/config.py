@@ -31,6 +31,7 @@ class PriorConfig:
     identifier_share: float = 0.0
     in_turn_share: float = 0.0
     turnover_share: float = 0.0
+    sorted_share: float = 0.0  # of batches: tables sorted by class, then asked about rows of any class
     # For a model with a long memory.
     memory_share: float = 0.7  # of batches, in which it is on
     longest: int = 24_000  # rows in a stream
@@ -54,6 +55,7 @@ class TrainConfig(ModelConfig):
     optimizer: Literal["schedulefree", "adamw", "muon"] = "schedulefree"
     lr: float = 0.0
     weight_decay: float = 0.01
+    rare_weight: float = 1.0  # the most that a stream counts for in the loss if one class fills it
     warmup_steps: int = 50
     batch: int = 0  # streams per step and device, at ten columns; fewer when they are wider
     rows: int = 0  # scored rows per stream

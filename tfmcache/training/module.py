@@ -63,7 +63,8 @@ class Pretraining(lightning.LightningModule):
         logits, y = batches.predict_batch(self.model, batch, self.queries)
         self.totals["streams"] += len(y) * self.trainer.world_size
         self.totals["rows"] += y.numel() * self.trainer.world_size
-        return batches.loss_and_accuracy(logits, y)[0].mean()
+        weights = batches.rarity_weights(batch).clamp(1, self.config.rare_weight)
+        return (batches.loss_and_accuracy(logits, y)[0] * weights).mean()
 
     def on_before_optimizer_step(self, _: Optimizer) -> None:
         for parameter in self.parameters():  # one degenerate stream must not end a long run

@@ -1,7 +1,7 @@
 """A small network that belongs to one stream, and takes a few gradient steps on its stored rows.
 
-It has three read-outs. The first is weighed by a code that each block of rows has, so that one network
-holds several concepts. The second is the same at all times, and the third is linear in the inputs.
+Two read-outs each correct a linear path, which learns by itself. The first is weighed by a code that each
+block of rows has, so that one network holds several concepts, and the second is the same at all times.
 The gradients are written out, since autograd would more than double the cost of so small a step.
 """
 
@@ -69,12 +69,14 @@ class FastWeights:
     def logits(self, inputs: np.ndarray, read_outs: np.ndarray) -> np.ndarray:
         """(rows, read-outs + 1, classes); the last is the linear path's."""
         deep = _affine(self.hidden(inputs)[1], read_outs).reshape(len(inputs), *read_outs.shape[1:])
-        return np.concatenate([deep, _affine(inputs, self.linear[AVERAGE])[:, None]], 1)
+        linear = _affine(inputs, self.linear[AVERAGE])[:, None]
+        return np.concatenate([deep + linear, linear], 1)
 
     def add_block(self, inputs: np.ndarray, added: np.ndarray, y: np.ndarray, blocks: int) -> None:
         """A new block starts from the stored codes that explain it best. Only the newest `blocks` stay."""
         codes = self.codes[LEARNER]
         outputs = _affine(self.hidden(inputs)[1], self.output[AVERAGE]).reshape(len(y), -1, added.shape[1])
+        added = added + _affine(inputs, self.linear[AVERAGE])
         logits = outputs[:, :-1].transpose(0, 2, 1) @ codes.T + added[..., None]  # (rows, classes, codes)
         weights = np.exp(logits - logits.max(1, keepdims=True))
         fit = np.log(weights[np.arange(len(y)), y] / weights.sum(1) + 1e-3).sum(0)
@@ -122,7 +124,9 @@ class FastWeights:
         outputs = _affine(second, output).reshape(rows, *output.shape[1:])
         code, by_code = codes[blocks], outputs[:, :-1]
         linear = _affine(inputs, self.linear[LEARNER])
-        errors = softmax(np.stack([(code[:, None] @ by_code)[:, 0], outputs[:, -1], linear]) + added)
+        errors = softmax(
+            np.stack([(code[:, None] @ by_code)[:, 0], outputs[:, -1], 0 * linear]) + (linear + added)
+        )
         errors[:, np.arange(rows), y] -= 1
         coded, timeless, linear = errors / rows
 

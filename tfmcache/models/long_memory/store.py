@@ -7,7 +7,7 @@ from tfmcache.models.long_memory.config import LongMemoryConfig
 
 LOGIT_UNIT = 1 / 8
 RECENT_ROWS = 2048
-RARE_SHARE = 0.2  # of an even split; a rarer class is drawn more often than it occurs
+RARE_SHARE = 0.05  # of an even split; a rarer class is drawn more often than it occurs
 
 
 class Store:
