@@ -98,7 +98,7 @@ class FastWeights:
 
     def train(self, batches: Iterable[Batch], decay: float, config: LongMemoryConfig) -> None:
         for batch in batches:
-            gradients = self._gradients(*batch, config.code_smoothness)
+            gradients = self.gradients(*batch, config.code_smoothness)
             self.steps = self.steps + 1
             warmed = (1 - (1 - SQUARES_RATE) ** int(self.steps)) ** 0.5
             rates = {"linear": config.linear_rate, "codes": config.code_rate}
@@ -116,7 +116,7 @@ class FastWeights:
             layer[AVERAGE] += max(AVERAGE_RATES[name], young) * (layer[LEARNER] - layer[AVERAGE])
         self.read_outs = self.read_outs_for(self.concepts(config.concepts))
 
-    def _gradients(
+    def gradients(
         self, inputs: np.ndarray, added: np.ndarray, blocks: np.ndarray, y: np.ndarray, smoothness: float
     ) -> dict[str, np.ndarray]:
         rows, codes, output = len(y), self.codes[LEARNER], self.output[LEARNER]
