@@ -73,6 +73,7 @@ class NanoTabStreamConfig:
     long_heads: int = 5
     recent_heads: int = 4
     bins: int = 8  # of a column's ranks
+    binned_columns: int = 1000  # the first ones, whose bins are in the long keys
     top_columns: int = 12  # those that pair evidence conditions on, and that the fits use in full
     solver_steps: int = 5
     lag_rows: int = 32

@@ -48,6 +48,7 @@ class TrainConfig(ModelConfig):
     minutes: float | None = None  # 10 if there is no bound at all
     out: str | None = None  # a folder under runs/, named after the config
     init: str | None = None  # a checkpoint to start from
+    frozen: list[str] = field(default_factory=list)  # top-level modules that keep the weights they start with
     seed: int = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int = 1

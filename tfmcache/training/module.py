@@ -13,6 +13,7 @@ from tfmcache.errors import InputError
 from tfmcache.limits import MAX_BUDGET
 from tfmcache.models import build_model
 from tfmcache.models.checkpoint import load_checkpoint
+from tfmcache.overrides import unknown
 from tfmcache.training import batches, optimizers
 from tfmcache.training.config import TrainConfig
 from tfmcache.training.validation import TRAINING
@@ -38,6 +39,11 @@ class Pretraining(lightning.LightningModule):
                 self.model.start_from(start.model)
             except RuntimeError:
                 raise InputError(f"init={config.init} is of another family or size than this run") from None
+        modules = dict(self.model.named_children())
+        for name in config.frozen:
+            if name not in modules:
+                raise unknown("module", name, modules)
+            modules[name].requires_grad_(False)
         self.totals = {"seconds": 0.0, "streams": 0.0, "rows": 0.0}  # of training alone; kept across resumes
 
     def progress(self, step: int) -> float:

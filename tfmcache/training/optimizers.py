@@ -34,7 +34,7 @@ class MuonWithAdamW(Optimizer):
 
 
 def build_optimizer(config: TrainConfig, model: nn.Module) -> Optimizer:
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if config.optimizer == "muon":
         return MuonWithAdamW(parameters, config.lr, config.weight_decay)
     groups: list[Any] = [
