@@ -2,10 +2,13 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from tfmcache.cli import run_command
 
 ROOT = Path(__file__).parents[1]
 TINY = "steps=2 window=8 rows=16 batch=1 prior.max_columns=2 validation_streams=1 wandb_project=null"
@@ -44,6 +47,27 @@ def test_the_command_runs_outside_the_checkout(tmp_path, source):
         run("bench --checkpoint tiny/model.safetensors --budgets 8,16 --rows 4 --laps 0 --json bench.json")
         report = json.loads((tmp_path / "bench.json").read_text())
         assert report["model"] == {"family": "nanotabpfn", "mask": "sliding", "window": 8}
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "missing", "advice"),
+    [
+        ("server.command", "--port=0", "uvicorn", "tfmcache[serve]"),
+        ("evaluation.sweeps.dashboard", "team", "wandb_workspaces", "tfmcache[dashboard]"),
+        ("evaluation.studies", "peers streams=sine learners=asml limit=9", "samlb", "tfmcache[automl]"),
+    ],
+)
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys, command, arguments, missing, advice):
+    def find_spec(name, *_):
+        if name == missing:
+            raise ModuleNotFoundError(name=name)
+
+    for name in [name for name in sys.modules if name.startswith((missing, "tfmcache.server.run"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), *sys.meta_path])
+    monkeypatch.chdir(tmp_path)
+    assert run_command(import_module(f"tfmcache.{command}").main, arguments.split()) == 1
+    assert capsys.readouterr().err == f"tfmcache: error: this needs {missing}: install {advice}\n"
 
 
 def test_a_failed_import_shows_its_cause(monkeypatch):

@@ -14,6 +14,19 @@ COMMANDS = {  # each module has main(arguments)
     "train": ("tfmcache.training.run", "pretrain a model"),
     "bench": ("tfmcache.evaluation.bench.command", "time the cache against re-encoding"),
 }
+SERVER_MODULES = ("cryptography", "fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn")
+REQUIREMENTS = {  # what installs each optional module
+    **dict.fromkeys(SERVER_MODULES, "tfmcache[serve]"),
+    "ray": "tfmcache[ray]",
+    "capymoa": "tfmcache[capymoa]",
+    "samlb": "tfmcache[automl]",
+    "psutil": "tfmcache[study]",
+    "wandb_workspaces": "tfmcache[dashboard]",
+    "tabicl": "tabicl",
+    "tabpfn": "tabpfn",
+    "tabpfn.best_models": "automl/Drift-Resilient_TabPFN from GitHub",
+    "tabfm": "tabfm[pytorch]",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,16 +38,20 @@ def run_command(command: Callable[[Sequence[str]], object], arguments: Sequence[
     """The exit status. What the user can correct is shown as one line, without a traceback."""
     try:
         command(sys.argv[1:] if arguments is None else arguments)
-    except (InputError, OSError) as error:
-        cause = (
-            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-        )
-        print("tfmcache: error:", *str(cause).splitlines(), file=sys.stderr)
-        return 1
+        return 0
     except KeyboardInterrupt:
         print("tfmcache: interrupted", file=sys.stderr)
         return 130
-    return 0
+    except ModuleNotFoundError as error:
+        if error.name not in REQUIREMENTS:
+            raise
+        cause = f"this needs {error.name}: install {REQUIREMENTS[error.name]}"
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except InputError as error:
+        cause = str(error)
+    print("tfmcache: error:", *cause.splitlines(), file=sys.stderr)
+    return 1
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

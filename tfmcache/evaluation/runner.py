@@ -14,16 +14,6 @@ from tfmcache.errors import InputError, unknown
 from tfmcache.evaluation.grid import Job, run_jobs
 from tfmcache.evaluation.reports import Reports, write_reports
 
-REQUIREMENTS = {
-    "capymoa": "tfmcache[capymoa]",
-    "samlb": "tfmcache[automl]",
-    "psutil": "tfmcache[study]",
-    "tabicl": "tabicl",
-    "tabpfn": "tabpfn",
-    "tabpfn.best_models": "automl/Drift-Resilient_TabPFN from GitHub",
-    "tabfm": "tabfm[pytorch]",
-}
-
 
 def experiment_parser(kind: str, configs: Path) -> Parser:
     """Its `files` are a given path, or NAME.yaml and each NAME.PART.yaml in `configs`."""
@@ -76,14 +66,9 @@ class Training:
 
 def run_experiment(jobs: Sequence[Job], reports: Reports, out: Path, name: str) -> pd.DataFrame:
     """Keeps finished cells in OUT/cells, and writes the tidy table and its reports to OUT/NAME."""
-    try:
-        table = run_jobs(jobs, out / "cells")
-        (out / name).mkdir(exist_ok=True)
-        table.to_csv(out / name / "results.csv", index=False)
-        write_reports(table, reports, out / name)
-    except ModuleNotFoundError as error:
-        if error.name not in REQUIREMENTS:
-            raise
-        raise InputError(f"{name} needs {error.name}: install {REQUIREMENTS[error.name]}") from None
+    table = run_jobs(jobs, out / "cells")
+    (out / name).mkdir(exist_ok=True)
+    table.to_csv(out / name / "results.csv", index=False)
+    write_reports(table, reports, out / name)
     print(f"\nresults and figures: {out / name}")
     return table

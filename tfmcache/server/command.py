@@ -5,7 +5,6 @@ from dataclasses import fields
 from pathlib import Path
 
 from tfmcache.cli import Parser
-from tfmcache.errors import InputError
 from tfmcache.server.settings import Settings
 
 
@@ -43,10 +42,6 @@ def _parser() -> Parser:
 def main(arguments: Sequence[str]) -> None:
     args = _parser().parse_args(arguments)
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
-    try:
-        from tfmcache.server.run import serve
+    from tfmcache.server.run import serve  # so that --help needs no extra
 
-        serve(settings, args.host, args.port, args.no_token, args.ray)
-    except ModuleNotFoundError as error:
-        extra = "serve" if args.ray is None else "ray"
-        raise InputError(f"{error}: install tfmcache[{extra}]") from None
+    serve(settings, args.host, args.port, args.no_token, args.ray)

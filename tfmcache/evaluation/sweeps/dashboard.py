@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 from priors.drift import DRIFTS
 from tfmcache.cli import Parser, run_command
-from tfmcache.errors import InputError
 
 
 class Panel(NamedTuple):
@@ -113,11 +112,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("entity", help="your wandb user or team")
     parser.add_argument("project", nargs="?", default="tfmcache")
     options = parser.parse_args(arguments)
-    try:
-        workspace = build_workspace(options.entity, options.project)
-    except ModuleNotFoundError as error:
-        raise InputError(f"the dashboard needs {error.name}: install tfmcache[dashboard]") from None
-    workspace.save()
+    build_workspace(options.entity, options.project).save()
 
 
 if __name__ == "__main__":
