@@ -13,8 +13,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from threadpoolctl import ThreadpoolController
 
 from tfmcache import StreamClassifier, StreamPool
+from tfmcache.models.long_memory.learner import Learner
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.stream import CachedStream
 
@@ -172,3 +174,23 @@ assert os.wait()[1] == 0
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_goes_on():
     subprocess.run([sys.executable, "-c", FORK], check=True)
+
+
+def test_a_stream_computes_on_one_thread_and_leaves_the_hosts_count(drawn, monkeypatch):
+    (x, y), replay, counts = drawn(12), Replay(budget=4096), set()
+
+    def spy(owner, name, count):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: counts.add((name, count(*given))) or function(*given))
+
+    blas = ThreadpoolController().select(user_api="blas")
+    spy(type(replay.setup.model), "refresh", lambda *_: torch.get_num_threads())
+    spy(
+        Learner,
+        "read",
+        lambda _, x, tokens: max(1 if len(x) == 1 else lib["num_threads"] for lib in blas.info()),
+    )
+    with torch_setting(torch.set_num_threads, 3, 1), blas.limit(limits=3):
+        replay.feed(x, y), serve(StreamClassifier(), range(3))
+        assert {torch.get_num_threads(), *(lib["num_threads"] for lib in blas.info())} == {3}
+    assert counts == {("refresh", 1), ("read", 1)}

@@ -24,9 +24,14 @@ def serve(model, rows, delay):
 @pytest.mark.parametrize("delay", [0, 1, 12])
 def test_the_delay_is_worked_out_and_a_stated_one_honoured(delay):
     unaided, told, wrong = (StreamClassifier(budget=16, delay=given) for given in (None, delay, delay + 5))
-    found, expected, other = (serve(model, range(50), delay)[-10:] for model in (unaided, told, wrong))
+    # Long enough for the records of the first, unaided answers to leave the window.
+    found, expected, other = (serve(model, range(72), delay)[-10:] for model in (unaided, told, wrong))
     assert found == expected != other
-    assert unaided.predict_proba_one({"n": 0}, gap=delay + 5) == wrong.predict_proba_one({"n": 0})
+    row, gap = {"n": 0}, delay + 5
+    assert (
+        unaided.predict_proba_one(row, gap) == told.predict_proba_one(row, gap) != told.predict_proba_one(row)
+    )
+    assert wrong.predict_proba_one(row) == wrong.predict_proba_one(row, gap)
 
 
 def test_what_ifs_saving_and_pickling_change_no_later_result(tiny_checkpoint, tmp_path):

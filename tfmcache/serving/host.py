@@ -30,10 +30,16 @@ def _foreign_settings() -> Iterator[tuple[Callable[[Any], None], Any, Any]]:
 
 
 @contextmanager
-def own_settings(device: torch.device) -> Iterator[None]:
-    """Inside, torch infers in plain float32 and NumPy lets numbers underflow."""
+def own_settings(device: torch.device, one_thread: bool = True) -> Iterator[None]:
+    """Inside, torch infers in plain float32 and NumPy lets numbers underflow.
+
+    On operations this small more threads gain little, and on a busy machine they spin waiting for each other.
+    """
     global _overridden
     with ExitStack() as stack:
+        if one_thread and (threads := torch.get_num_threads()) > 1:  # each calling thread has its own count
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
         if any(_foreign_settings()) or _overridden:
             stack.enter_context(exclusive)
             stack.callback(globals().update, _overridden=_overridden)

@@ -43,7 +43,7 @@ class InContextClassifier:
         self.columns, self.shape = x.shape[1], fit_shape(self.model, x.shape[1], len(self.classes_))
         layout = self.model.layout(*self.shape, self.model.ring_rows(len(y)))
         self.memory, recalled = self.model.long_memory(min(len(y), MAX_BUDGET)), None
-        with own_settings(self.device):
+        with own_settings(self.device, one_thread=False):
             if self.model.recalls:
                 self.memory, answers, _ = self.memory.advance(x, None, codes, self.shape.classes)
                 recalled = torch.from_numpy(answers)[None].to(self.device)
@@ -58,7 +58,7 @@ class InContextClassifier:
     def predict_proba(self, x: np.ndarray) -> np.ndarray:
         if (x := check_numbers(x, 2)).shape[1] != self.columns:
             raise InputError(f"expected the {self.columns} columns that were fitted, got {x.shape[1]}")
-        with own_settings(self.device):
+        with own_settings(self.device, one_thread=False):
             no_gap = torch.zeros(1, 1, 1, device=self.device)
             recalled = torch.from_numpy(self.memory.recall(self.memory.read(x, None), self.shape.classes))
             parts = zip(

@@ -49,7 +49,7 @@ class LongMemory(NamedTuple):
 
     def read(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
         """The costly part of `recall` and `learn`, for float64 x (rows, columns)."""
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore") if len(x) == 1 else plain_arithmetic():  # one row gets no threads
             return self.learner.read(x, tokens) if len(self.learner.store.y) else empty(len(x), 1, 0)
 
     def recall(self, read: np.ndarray, classes: int) -> np.ndarray:
