@@ -36,6 +36,7 @@ VARIANTS = {name: {name: False} for name in SWITCHES} | {
     "one expert": dict.fromkeys(SWITCHES, False) | {"class_shares": True},
     "votes alone": dict.fromkeys(SWITCHES, False) | {"long_votes": True, "recent_votes": True},
     "late records": {"late_records": True, "break_ties": True},
+    "few binned columns": {"binned_columns": 2, "linear_fit": False},
     "other sizes": {"bins": 5, "top_columns": 2, "horizons": [4, 9], "lag_rows": 5, "recent_rows": 7},
 }
 
@@ -107,7 +108,7 @@ def test_new_inputs_and_wider_layers_start_with_no_effect(drawn, tmp_path):
 
 def test_experts_keep_their_weights_when_others_leave():
     shipped = load_checkpoint().model
-    fewer = build_model(replace(shipped.config, nanotabstream=NanoTabStreamConfig(long_votes=False)))
+    fewer = build_model(replace(shipped.config, nanotabstream=replace(shipped.stages, long_votes=False)))
     fewer.start_from(shipped)
     gone, kept = 3 * shipped.stages.long_heads, sum(fewer.mixer.experts.values())
     assert torch.equal(fewer.mixer.gates.weight[:kept], shipped.mixer.gates.weight[gone : gone + kept])
@@ -137,3 +138,11 @@ def test_rounding_does_not_choose_among_equally_useless_columns(tmp_path):
     model.start_from(load_checkpoint().model)
     checkpoint = saved(model, tmp_path)
     np.testing.assert_allclose(Replay(checkpoint).feed(x, y), row_by_row(checkpoint, x, y), atol=1e-4)
+
+
+def test_only_the_first_columns_have_bins_in_the_keys_whatever_the_padding(tmp_path, drawn):
+    model, (x, y) = model_with(binned_columns=3), drawn(60, columns=2)
+    assert [model.layout(n, 2, 24)["long_keys"].widths["bins"] for n in (2, 3, 9)] == [16, 24, 24]
+    assert model_with().layout(1024, 2, 24)["long_keys"].widths["bins"] == 1024 * 8  # as format 1 stored them
+    checkpoint, padded = saved(model, tmp_path), np.pad(x, ((0, 0), (0, 7)), constant_values=np.nan)
+    np.testing.assert_allclose(Replay(checkpoint).feed(padded, y), Replay(checkpoint).feed(x, y), atol=1e-4)

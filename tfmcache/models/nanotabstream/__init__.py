@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tfmcache.errors import InputError
+from tfmcache.limits import MAX_COLUMNS
 from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig
 from tfmcache.models.long_memory.memory import EXPERTS, FACTS
@@ -26,6 +27,8 @@ class NanoTabStream(Model):
         super().__init__(config)
         self.stages = stages = config.nanotabstream
         self.recalls = stages.recall
+        # Of every column, at any width: otherwise a refresh finds them anew, so that padding changes nothing.
+        self.keys_hold_bins = stages.long_votes and stages.key_bins and stages.binned_columns >= MAX_COLUMNS
         self.fits = list(fits.terms(stages))
         self.is_surprised = stages.surprise and bool(self.fits)
         experts: dict[str, Axis] = {
@@ -82,7 +85,7 @@ class NanoTabStream(Model):
         if stages.records:
             fields["records"] = records.field(stages, self.mixer.scores, rows)
         # What `refresh` needs of each row and does not find in the long ring.
-        history = {"linear": columns * (stages.linear_fit or "bins" not in fields["long_keys"].widths)}
+        history = {"linear": columns * (stages.linear_fit or not self.keys_hold_bins)}
         history |= dict.fromkeys(["step", "deviation"], columns * (stages.temporal_fit and stages.changes))
         if parts := widths(history | {"last_label": classes * stages.last_labels}):
             fields["history"] = Field(rows, parts)
@@ -201,7 +204,7 @@ class NanoTabStream(Model):
                 history |= fields[name].split(state[name][:, :used].detach())
         level = history["level"]
         history["present"] = (level * level - history["level_squares"]).round()
-        if "bins" in history:
+        if self.keys_hold_bins:
             middles = torch.arange(bins, device=level.device).float()
             return history | {"position": history["bins"].unflatten(-1, (-1, bins)) @ middles}
         position = row_stage.bin_position(row_stage.rank_of(level, history["linear"]), bins)

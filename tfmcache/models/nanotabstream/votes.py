@@ -6,6 +6,7 @@ Keys and queries have the same named parts. With x and x² in the keys, a dot pr
 import torch
 from torch import Tensor, nn
 
+from tfmcache.limits import MAX_COLUMNS
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Entry, Memory
 from tfmcache.models.nanotabstream import fits
@@ -81,13 +82,18 @@ def experts(config: NanoTabStreamConfig) -> dict[str, Axis]:
     }
 
 
+def _binned(config: NanoTabStreamConfig, columns: int) -> int:
+    """With no limit, the padding beyond the last possible column has bins too."""
+    return min(columns, config.binned_columns) if config.binned_columns < MAX_COLUMNS else columns
+
+
 def layout(config: NanoTabStreamConfig, columns: int, classes: int, rows: int) -> Layout:
     """The summary reads the long ring too, so that one stays even if no head votes over it."""
     long = {"traits": len(TRAITS) * config.probe, "level": columns, "level_squares": columns}
     if config.long_votes:
         refreshed = {"clock": 1, "beliefs": BELIEFS * config.drift_trust}
         refreshed |= dict.fromkeys(_key_fits(config, "long"), classes)
-        long = refreshed | long | {"bins": columns * config.bins * config.key_bins}
+        long = refreshed | long | {"bins": _binned(config, columns) * config.bins * config.key_bins}
     values = {"labels": classes, "fit": classes * (config.long_votes and _corrects(config, "long"))}
     fields = {"long_keys": Field(rows, widths(long)), "long_values": Field(rows, widths(values))}
     if config.recent_votes:
@@ -106,9 +112,15 @@ def root(probabilities: Tensor) -> Tensor:
     return (probabilities + 1e-4).sqrt() - 1e-2
 
 
+def _key_bins(config: NanoTabStreamConfig, bins: Tensor) -> Tensor:
+    """(..., columns, bins) -> (..., width in the long keys)."""
+    binned = _binned(config, columns := int(bins.shape[-2]))
+    return (bins if binned == columns else bins[..., :binned, :]).flatten(-2)
+
+
 def key_parts(config: NanoTabStreamConfig, rows: Named, memory: Memory) -> Named:
     """The parts of a row's keys that do not depend on its label, each (streams, rows, width)."""
-    parts = rows | {"bins": rows["bins"].flatten(2)}
+    parts = rows | {"bins": _key_bins(config, rows["bins"])}
     for name in coordinates(config) if config.recent_votes else ["level"]:
         # Less one, so that a missing cell (all zeros) lies at a typical distance.
         parts[f"{name}_squares"] = rows[name] * rows[name] - rows["present"]
@@ -264,7 +276,7 @@ class VoteHeads(nn.Module):
             if config.key_bins:
                 same = terms["same_bin"][..., None] * rows["bins"][:, :, None]
                 unlike = terms["like_bin"][..., None] * looked_up["contrast"][:, :, None]
-                queries["bins"] = (same - unlike).flatten(3)
+                queries["bins"] = _key_bins(config, same - unlike)
             sums = self._read_long(queries, cells, rows, rings, fields["long_keys"], memory)
             votes |= self._votes("long", sums, rows, fields)
         if config.recent_votes:
@@ -288,9 +300,9 @@ class VoteHeads(nn.Module):
         # with heavy tails and no bandwidth. Its floor grows with the norm, as its rounding error does.
         level = rows["level"][:, :, None]
         weight = 2 * self.distance(cells).transpose(2, 3).sigmoid() * rows["present"][:, :, None]
-        offset = (weight * (1.005 * level * level + 1)).sum(-1, keepdim=True) + DISTANCE_FLOOR
+        offset = (weight * (1.005 * (level * level) + 1)).sum(-1, keepdim=True) + DISTANCE_FLOOR
         zeros = {name: level.new_zeros(*level.shape[:3], width) for name, width in field.widths.items()}
-        measure = field.join(zeros | {"level": -2 * weight * level, "level_squares": weight})
+        measure = field.join(zeros | {"level": weight * (-2 * level), "level_squares": weight})
         power = queries["power"] + LEAST_POWER
         return attend(torch.cat([query, measure], 2), *ring, _add_power, offset, power, bias)
 
