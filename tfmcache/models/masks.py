@@ -62,7 +62,7 @@ class Mask:
         # The slot is found in integers, so row ten billion is as exact as row ten.
         ages = self.slots(written, size).float()[:, None] - slots
         is_full = (written >= size).float()[:, None]
-        ages = torch.where(ages > 0, ages, (ages + (size - self.pinned)) * is_full)
+        ages = (ages + (ages <= 0).float() * (is_full * (size - self.pinned))).relu()  # faster than `where`
         return torch.where(is_full * (self.pinned - slots) > 0, size - slots, ages) if self.pinned else ages
 
     def numbers(self, written: Tensor, size: int) -> Tensor:

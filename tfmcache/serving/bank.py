@@ -131,7 +131,7 @@ class Bank:
             if entries and gaps[index] == 0:
                 cache.encoded = (x[index].tobytes(), tokens), entries[0][index].copy()
             if keep and (self.records or gap is None):
-                records = self.records and entries[0][index, [*range(cache.classes), -1], self.records]
+                records = self.records and entries[0][index, : cache.classes + 1, self.records].copy()
                 cache.lateness.note(row_key(row), cache.written, gap, records)
             answers.append(_softmax(scores[index])[: cache.classes])
         return answers
@@ -176,7 +176,7 @@ class Bank:
                 item.cache.memory.recall(item.cache.reading(cells, item.tokens), self.shape.classes)
                 for item, cells in zip(items, x, strict=True)
             ]
-            inputs.append(np.concatenate(recalled))
+            inputs.append(recalled[0] if len(items) == 1 else np.concatenate(recalled))
         return self.runtime.run(step.predict, [item.cache.slot for item in items], *inputs)
 
     def _stack(self, items: Sequence[Query | Example]) -> np.ndarray:

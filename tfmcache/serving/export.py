@@ -5,12 +5,14 @@ import hashlib
 import io
 import logging
 import os
+import tempfile
 import warnings
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import platformdirs
 import torch
@@ -21,6 +23,7 @@ from tfmcache.models.state import empty_state
 from tfmcache.serving import host, step
 from tfmcache.serving.runtimes import StepFunction
 from tfmcache.serving.setup import Setup, Shape
+from tfmcache.serving.unit_axes import drop_unit_axes
 
 Inputs = tuple[tuple[tuple[int, ...], str], ...]  # the shape and type of each array that a step takes
 
@@ -96,10 +99,26 @@ def load_session(
     """A single-threaded session that all streams of this shape share, or None if torch cannot export one."""
     if (graph := _load_graph(setup, shape, function, inputs)) is None:
         return None
-    options = onnxruntime.SessionOptions()
+    if is_full:
+        graph = _with_fixed_sizes(graph, {f.rows for f in setup.layout(shape).values() if f.is_ring})
+    return _session(graph, onnxruntime.SessionOptions())
+
+
+def _session(graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.enable_mem_reuse = False  # measured 4% faster on tensors this small
-    if is_full:  # with the sizes fixed, the operations on shapes fold away
-        for rows in {field.rows for field in setup.layout(shape).values() if field.is_ring}:
-            options.add_free_dimension_override_by_name(f"ring{rows}", rows)
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    skipped = ["MatMulAddFusion"]  # it saves one operation and adds two reshapes
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=skipped)
+
+
+def _with_fixed_sizes(graph: bytes, rings: set[int]) -> bytes:
+    """The operations on shapes then fold away."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    for rows in rings:
+        options.add_free_dimension_override_by_name(f"ring{rows}", rows)
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = path = os.path.join(folder, "step.onnx")
+        _session(graph, options)
+        return drop_unit_axes(onnx.load(path)).SerializeToString()
+    return graph

@@ -5,6 +5,7 @@ import marshal
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,12 +24,23 @@ def row_key(row: Mapping[Any, Any] | np.ndarray) -> int:
     if isinstance(row, np.ndarray):
         content = row.tobytes()
     else:
-        cells: list[str | float] = []
-        for name in sorted(row, key=str):
-            cell = value if type(value := row[name]) is float and value - value == 0 else read_value(value)
-            cells += str(name), cell if type(cell) is float else str(cell)
+        names, texts = _in_order(*row)
+        cells: list[str | float] = texts * 2
+        cells[::2] = texts
+        cells[1::2] = [
+            v if type(v) is float and v - v == 0 else _cell(v) for v in map(row.__getitem__, names)
+        ]
         content = marshal.dumps(cells, 2)  # the last version whose bytes do not depend on identity
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "little")
+
+
+@lru_cache(maxsize=16, typed=True)
+def _in_order(*names: Any) -> tuple[list[Any], list[Any]]:
+    return sorted(names, key=str), sorted(map(str, names))
+
+
+def _cell(value: Any) -> str | float:
+    return cell if type(cell := read_value(value)) is float else str(cell)
 
 
 class Prediction(NamedTuple):

@@ -21,7 +21,7 @@ class OnnxRuntime(EagerRuntime):
         super().__init__(setup, shape, layout, state)
         self.arrays = {name: tensor.numpy() for name, tensor in state.items()}  # the same memory
         self.by_row = [(np.moveaxis(self.arrays[name], -2, 1), part) for name, part in self.rings.items()]
-        self.sessions: dict[tuple[StepFunction, int], tuple[Any, list[str]]] = {}
+        self.sessions: dict[tuple[StepFunction, int], tuple[Any, dict[str, list[int]]]] = {}
         # For a bank of one stream: a session whose inputs and outputs are bound once, to these buffers.
         self.bound: dict[StepFunction, tuple[Any, Any, list[np.ndarray], list[np.ndarray]]] = {}
 
@@ -41,40 +41,44 @@ class OnnxRuntime(EagerRuntime):
         while start < len(slots):
             tile = slice(start, start := start + (TILE if len(slots) - start >= TILE else 1))
             own, given = slots[tile], {f"arg{index}": array[tile] for index, array in enumerate(arrays)}
-            session, names = self.sessions.get((function, len(own))) or self._load(function, len(own), arrays)
+            session, shapes = self.sessions.get((function, len(own))) or self._load(
+                function, len(own), arrays
+            )
             if session is None:
                 return super().run(function, slots, *arrays)
             # Neighbouring streams are read in place; scattered ones have to be copied together.
             chosen = slice(own[0], own[-1] + 1) if own == list(range(own[0], own[0] + len(own))) else own
+            feed = {
+                n: (given[n] if n in given else self.arrays[n][chosen]).reshape(to)
+                for n, to in shapes.items()
+            }
             with flush_denormals():
-                results.append(
-                    session.run(None, {n: given[n] if n in given else self.arrays[n][chosen] for n in names})
-                )
+                results.append(session.run(None, feed))
         if len(written) == len(slots) == 1:
             self._bind(function, given, results[0])
         return (
             results[0] if len(results) == 1 else [np.concatenate(part) for part in zip(*results, strict=True)]
         )
 
-    def _load(self, function: StepFunction, streams: int, arrays: tuple[np.ndarray, ...]) -> tuple[Any, list]:
+    def _load(self, function: StepFunction, streams: int, arrays: tuple[np.ndarray, ...]) -> tuple[Any, dict]:
         from tfmcache.serving.export import load_session  # not before the first prediction
 
         inputs = tuple(((streams, *array.shape[1:]), array.dtype.name) for array in arrays)
         is_full = self.layout == self.setup.layout(self.shape)
         session = load_session(self.setup, self.shape, function, inputs, is_full)
         self.name = "onnxruntime" if session else "torch"
-        names = [entry.name for entry in session.get_inputs()] if session else []
-        self.sessions[function, streams] = session, names
-        return session, names
+        entries = session.get_inputs() if session else []
+        shapes = {entry.name: [n if isinstance(n, int) else -1 for n in entry.shape] for entry in entries}
+        self.sessions[function, streams] = session, shapes
+        return session, shapes
 
     def _bind(self, function: StepFunction, given: dict[str, np.ndarray], results: list[np.ndarray]) -> None:
-        session, names = self.sessions[function, 1]
+        session, shapes = self.sessions[function, 1]
         inputs, outputs = {name: array.copy() for name, array in given.items()}, [a.copy() for a in results]
         binding, buffers = session.io_binding(), self.arrays | inputs
-        for name in names:
-            binding.bind_input(
-                name, "cpu", 0, buffers[name].dtype, buffers[name].shape, buffers[name].ctypes.data
-            )
+        for name, shape in shapes.items():
+            array = buffers[name].reshape(shape)
+            binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         for entry, array in zip(session.get_outputs(), outputs, strict=True):
             binding.bind_output(entry.name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         self.bound[function] = session, binding, list(inputs.values()), outputs

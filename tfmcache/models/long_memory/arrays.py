@@ -27,8 +27,9 @@ def plain_arithmetic() -> Iterator[None]:
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    # NumPy finds a maximum many times faster along the first axis than along a short last one.
+    weights = np.exp(logits - np.maximum.reduce(logits.T.copy()).T[..., None])
+    return weights / np.add.reduce(weights, -1, keepdims=True)
 
 
 def grown(array: np.ndarray, size: int, axis: int = -1, fill: float = 0) -> np.ndarray:

@@ -132,12 +132,14 @@ class FastWeights:
 
         at_output = np.concatenate([code[..., None] * coded[:, None], TIMELESS_WEIGHT * timeless[:, None]], 1)
         at_output = at_output.reshape(rows, -1)
-        at_second = at_output @ output[1:].reshape(len(output) - 1, -1).T * (second > 0)
-        at_first = at_second @ self.second[LEARNER, 1:].T * (first > 0)
+        at_second = at_output @ output[1:].reshape(len(output) - 1, -1).T
+        at_second *= np.sign(second)
+        at_first = at_second @ self.second[LEARNER, 1:].T
+        at_first *= np.sign(first)
         at_codes = np.zeros_like(codes)
-        starts = np.flatnonzero(np.diff(blocks, prepend=-1))  # a batch is in order of arrival
+        starts = np.append(0, np.flatnonzero(blocks[1:] != blocks[:-1]) + 1)  # a batch is in order of arrival
         at_codes[blocks[starts]] = np.add.reduceat((by_code @ coded[..., None])[..., 0], starts)
-        jumps = np.diff(codes, axis=0)
+        jumps = codes[1:] - codes[:-1]
         jumps *= smoothness / len(codes) / np.sqrt(np.square(jumps).sum(1, keepdims=True) + 1e-3)
         at_codes[1:] += jumps
         at_codes[:-1] -= jumps

@@ -19,10 +19,10 @@ class Indicators:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """(columns, rows) -> (rows, indicators). A missing cell lies in no range."""
-        low, high, scale, mean = self.ranges
-        cells = x[self.column]
-        inside = ((cells >= low) & (cells <= high)) * scale
-        inside -= mean
+        cells, ranges = x.take(self.column, 0), self.ranges
+        inside = ((cells >= ranges[0]) & (cells <= ranges[1])).astype(np.float32)
+        inside *= ranges[2]
+        inside -= ranges[3]
         return inside.T
 
     def review(self, sample: np.ndarray, inputs: int) -> None:

@@ -50,7 +50,7 @@ def layout(config: NanoTabStreamConfig, columns: int, classes: int, rows: int) -
 
 
 def describe(config: NanoTabStreamConfig, cells: Tensor, fields: Layout, memory: Memory) -> Named:
-    z, rank, present = cells.unbind(2)
+    z, rank, present = (cells[:, :, part] for part in range(3))
     linear = SOFT_LIMIT * (z / SOFT_LIMIT).tanh()
     level = LINEAR_SHARE * linear + RANK_SHARE * rank
     middles = torch.arange(config.bins, device=z.device).float()
