@@ -13,6 +13,7 @@ from tfmcache.models.long_memory.config import LongMemoryConfig
 from tfmcache.models.long_memory.fast_weights import LEARNER, TIMELESS_WEIGHT, FastWeights
 from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.serving.replay import Replay
+from tfmcache.streams.tokens import value_tokens
 from tfmcache.streams.values import RowEncoder
 
 
@@ -102,6 +103,22 @@ def test_words_and_identifiers_are_learned(feature):
     rows, labels = messages(3000)
     _, answers = replayed([{feature: row[feature]} for row in rows], labels)
     assert (answers.argmax(1) == labels)[2000:].mean() > 0.82
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shared"),
+    [
+        ("Win a PRIZE!", "no prize", 1),
+        ("call 0845", "or 0901", 1),  # the number's shape
+        ("red,cotton", "blue/cotton", 1),
+        ("मुफ़्त इनाम", "कोई इनाम नहीं", 1),
+        ("免费奖品", "没有奖品", 3),  # two characters and their pair
+        ("user-17", "user-18", 0),
+    ],
+)
+def test_texts_share_the_tokens_of_their_words(first, second, shared):
+    assert len(set(value_tokens(first, 0)) & set(value_tokens(second, 0))) == shared
+    assert not set(value_tokens(first, 0)) & set(value_tokens(first, 1))
 
 
 def test_a_concept_that_left_the_window_is_recalled():
