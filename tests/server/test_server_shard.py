@@ -247,8 +247,9 @@ def test_a_blank_page_fails_only_its_stream(crashed, salvage):
 @pytest.mark.parametrize(
     "harm", [lambda _: b"", lambda text: flip(text, len(text) - 3), lambda text: text[:-5]]
 )
-def test_a_damaged_ledger_harms_no_stream(crashed, harm):
+def test_a_damaged_ledger_harms_no_stream(crashed, harm, caplog):
     ledger = crashed[0].with_suffix(".ledger")
-    ledger.write_bytes(harm(ledger.read_bytes()))
+    ledger.write_bytes(left := harm(ledger.read_bytes()))
     shard = open_shard(ledger.parent)
+    assert ("shard-0.ledger was lost" in caplog.text) == (not left)
     assert [info["learned"] for info in shard.page("", 10)] == [5, 5]

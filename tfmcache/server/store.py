@@ -59,12 +59,15 @@ class Store:
             database.salvage(path, {uid for uid, _ in self.ledger.marks.values()})
         self.db = database.connect(path)
         opened.callback(lambda: self.db.close())
-        if database.format_version(self.db) == 1:
+        had_no_marks, version = not len(self), database.format_version(self.db)
+        if version == 1:
             database.rebuild(path, partial(copy_format_1, self.db))
             self.db = database.connect(path)
         self.entries = Entries(self.db)
         self.made_with: dict[str, str] = dict(self.db.execute("SELECT * FROM made_with"))
         self._list_unnoted()
+        if had_no_marks and len(self) and version > 1:  # not refused, since a power cut can empty it too
+            logger.error("%s was lost, so commits that the store has dropped cannot show", self.ledger.path)
 
     def _list_unnoted(self) -> None:
         """Streams that the store has and the ledger lacks: a crash came between the two writes."""
