@@ -76,18 +76,18 @@ class StreamClassifier(base.Classifier):
         labels: Any = y
         if getattr(y, "ndim", 1) == 2 and y.shape[1] == 1:
             labels = y.iloc[:, 0] if hasattr(y, "iloc") else y[:, 0]
-        rows = _as_dicts(X)
-        self._pool.learn([STREAM] * len(rows), rows, labels)
+        self._pool.learn_many(STREAM, _as_dicts(X), labels)
 
     def predict_proba_many(self, X: "pd.DataFrame") -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame([self.predict_proba_one(x) for x in _as_dicts(X)], index=X.index)
+        return pd.DataFrame(self._pool.predict_many(STREAM, _as_dicts(X), self.delay), index=X.index)
 
     def predict_many(self, X: "pd.DataFrame") -> "pd.Series":
         import pandas as pd
 
-        return pd.Series([self.predict_one(x) for x in _as_dicts(X)], index=X.index)
+        answers = self._pool.predict_many(STREAM, _as_dicts(X), self.delay)
+        return pd.Series([max(p, key=p.__getitem__, default=None) for p in answers], index=X.index)
 
     def save(self, path: str | Path) -> None:
         """Write the stream's state, for its owner's eyes if the file is new. The weights are only named."""

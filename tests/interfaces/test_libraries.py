@@ -89,8 +89,8 @@ def test_scikit_learn_contract():
     probabilities = model.predict_proba(X[100:])
     assert not probabilities[:, 1].any()
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(X[100:]), probabilities)
-    np.testing.assert_array_equal(
-        SklearnClassifier().fit(X[:100], y[:100]).predict_proba(X[100:]), probabilities[:, ::2]
+    np.testing.assert_allclose(
+        SklearnClassifier().fit(X[:100], y[:100]).predict_proba(X[100:]), probabilities[:, ::2], atol=1e-5
     )
     with pytest.raises(ValueError, match="feature"):
         model.partial_fit(X[["n"]], y)

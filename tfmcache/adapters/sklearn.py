@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from tfmcache.classifier import StreamClassifier
+from tfmcache.classifier import STREAM, StreamClassifier
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_CLASSES
 from tfmcache.models.checkpoint import Source
@@ -46,7 +46,9 @@ class SklearnClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
         rows = _as_dicts(validate_data(self, _keep_types(X), reset=False, **RAW_VALUES))
-        answers = (self.model_.predict_proba_one(row, self.delay) for row in rows)
+        answers = self.model_._pool.predict_many(
+            STREAM, rows, self.model_.delay if self.delay is None else self.delay
+        )
         return np.array([[answer.get(code, 0.0) for code in range(len(self.classes_))] for answer in answers])
 
     def predict(self, X: Any) -> np.ndarray:
@@ -69,8 +71,7 @@ class SklearnClassifier(ClassifierMixin, BaseEstimator):
         if restart:
             kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
             self.__dict__ = kept | vars(checked) | {"classes_": classes, "model_": model}
-        for row, code in zip(_as_dicts(X), np.searchsorted(classes, y).tolist(), strict=True):
-            self.model_.learn_one(row, code)
+        self.model_._pool.learn_many(STREAM, _as_dicts(X), np.searchsorted(classes, y).tolist())
         return self
 
 
@@ -82,4 +83,4 @@ def _keep_types(X: Any) -> Any:
 
 
 def _as_dicts(X: np.ndarray) -> list[dict[int, Any]]:
-    return [dict(enumerate(row)) for row in X]
+    return [dict(enumerate(row)) for row in (X.tolist() if X.dtype.kind in "fiub" else X)]

@@ -24,6 +24,8 @@ class Model(nn.Module):
     refreshes = False
     # True if `forward` reads a long memory's answers from `memory.recalled`.
     recalls = False
+    # After `skim` and a refresh, this many rows make the state what it would have been without skimming.
+    settling_rows = 0
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -67,6 +67,15 @@ class Example(NamedTuple):
     tokens: Sequence[int] = ()
 
 
+def stack(items: Sequence[Query | Example], columns: int) -> np.ndarray:
+    if len(items) == 1 and len(items[0].x) == columns:
+        return items[0].x[None].copy()
+    x = np.full((len(items), columns), np.nan)
+    for index, item in enumerate(items):
+        x[index, : len(item.x)] = item.x[:columns]
+    return x
+
+
 def _softmax(logits: list[float]) -> list[float]:
     """For one row, several times faster than NumPy's."""
     top = max(logits)
@@ -82,10 +91,11 @@ class Bank:
         self.is_full = self.rows == setup.ring_rows(setup.budget)
         fastest = CudaGraphRuntime if setup.device.type == "cuda" else OnnxRuntime
         self.runtime_type = fastest if fast else EagerRuntime
-        late = [
-            part for name, part in step.ring_slices(self.layout).items() if self.layout[name].as_predicted
-        ]
-        self.records = slice(late[0].start, None) if late else None  # within a row's entries
+        # A row's entries end with its records, for the rings that are kept as predicted.
+        parts = step.ring_slices(self.layout)
+        self.late = {name: part for name, part in parts.items() if self.layout[name].as_predicted}
+        self.width = max(part.stop for part in parts.values())
+        self.records = slice(min((part.start for part in self.late.values()), default=self.width), None)
         # By slot. Weak, since with a cycle the collector would choose when a CUDA graph is destroyed.
         self.caches: list[weakref.ref[Cache]] = []
         with own_settings(setup.device):
@@ -103,7 +113,7 @@ class Bank:
         slot = len(self.caches)
         if slot == min(map(len, self.state.values())):
             self._resize(2 * slot)
-        self._store(slice(slot, slot + 1), state)
+        self.store(slice(slot, slot + 1), state)
         self.caches.append(weakref.ref(cache))
         cache.bank, cache.slot, cache.encoded = self, slot, None
 
@@ -111,7 +121,7 @@ class Bank:
         """Close the hole that a cache has left. An interrupt here only wastes a slot."""
         last = self.caches[-1]()
         if last and last.bank is self and last.slot == len(self.caches) - 1:
-            self._store(slice(slot, slot + 1), self.read(last.slot))
+            self.store(slice(slot, slot + 1), self.read(last.slot))
             self.caches[slot], last.slot = self.caches[-1], slot
         self.caches.pop()
         if 0 < len(self.caches) <= len(self.state["written"]) // 4:
@@ -123,22 +133,37 @@ class Bank:
 
     def predict(self, queries: Sequence[Query]) -> list[list[float]]:
         """Probabilities of each stream's classes so far. Columns not yet learned are ignored."""
-        x = self._stack(queries)
+        x = stack(queries, self.shape.columns)
         gaps = [query.cache.lateness.delay if query.gap is None else query.gap for query in queries]
         logits, *entries = self._predict(queries, x, np.array(gaps, np.float32))
         scores, answers = logits.tolist(), []
-        for index, (cache, _, row, gap, keep, tokens) in enumerate(queries):
-            if entries and gaps[index] == 0:
-                cache.encoded = (x[index].tobytes(), tokens), entries[0][index].copy()
-            if keep and (self.records or gap is None):
-                records = self.records and entries[0][index, : cache.classes + 1, self.records].copy()
-                cache.lateness.note(row_key(row), cache.written, gap, records)
+        for index, query in enumerate(queries):
+            cache, own = query.cache, entries[0][index] if entries else None
+            if own is not None and gaps[index] == 0:
+                cache.encoded = (x[index].tobytes(), query.tokens), own if len(x) == 1 else own.copy()
+            self.note(query, None if own is None else own[: cache.classes + 1, self.records])
             answers.append(_softmax(scores[index])[: cache.classes])
         return answers
 
+    def note(self, query: Query, records: np.ndarray | None) -> None:
+        """Let a prediction wait for its label, with its records under each class so far and a new one."""
+        if query.keep and (self.late or query.gap is None):
+            kept = records.copy() if self.late and records is not None else None
+            query.cache.lateness.note(row_key(query.row), query.cache.written, query.gap, kept)
+
+    def match(self, example: Example, entry: np.ndarray) -> tuple[tuple[Any, ...], bool]:
+        """What `Lateness.settle` takes, and whether the entry got the records of the row's prediction."""
+        lateness, written = example.cache.lateness, example.cache.written
+        key = row_key(example.row) if lateness.waiting else 0
+        own, left, delays = lateness.match(key, written)
+        if not (self.late and own and written):
+            return (key, left, delays), False
+        entry[self.records] = 0 if own.records is None else own.records[min(example.y, len(own.records) - 1)]
+        return (key, left, delays), True
+
     def learn(self, examples: Sequence[Example]) -> list[Task]:
         """Encodes one row for each of these streams, and returns the task that stores them."""
-        x, caches = self._stack(examples), [example.cache for example in examples]
+        x, caches = stack(examples, self.shape.columns), [example.cache for example in examples]
         slots, labels = [cache.slot for cache in caches], [example.y for example in examples]
         if self.setup.model.binds_labels_late:
             known = {
@@ -156,17 +181,12 @@ class Bank:
             (entries,) = self.runtime.run(step.encode, slots, x, one_hot)
 
         settled = []
-        for entry, cells, (cache, _, row, label, tokens) in zip(entries, x, examples, strict=True):
-            key = row_key(row) if cache.lateness.waiting else 0
-            own, left, delays = cache.lateness.match(key, cache.written)
-            memory = cache.memory
+        for index, example in enumerate(examples):
+            cache, cells, memory = example.cache, x[index], example.cache.memory
             if self.setup.model.recalls:
-                memory = memory.learn((cells.copy(), tokens, label), cache.reading(cells, tokens))
-            settled.append((memory, key, left, delays))
-            if self.records and own and cache.written:
-                entry[self.records] = (
-                    0 if own.records is None else own.records[min(label, len(own.records) - 1)]
-                )
+                row = cells.copy(), example.tokens, example.y
+                memory = memory.learn(row, cache.reading(cells, example.tokens))
+            settled.append((memory, *self.match(example, entries[index])[0]))
         return [partial(self._commit, caches, [cache.written for cache in caches], x, entries, settled)]
 
     def _predict(self, items: Sequence[Query | Example], x: np.ndarray, gaps: np.ndarray) -> list[np.ndarray]:
@@ -178,14 +198,6 @@ class Bank:
             ]
             inputs.append(recalled[0] if len(items) == 1 else np.concatenate(recalled))
         return self.runtime.run(step.predict, [item.cache.slot for item in items], *inputs)
-
-    def _stack(self, items: Sequence[Query | Example]) -> np.ndarray:
-        if len(items) == 1 and len(items[0].x) == self.shape.columns:
-            return items[0].x[None].copy()
-        x = np.full((len(items), self.shape.columns), np.nan)
-        for index, item in enumerate(items):
-            x[index, : len(item.x)] = item.x[: self.shape.columns]
-        return x
 
     def _commit(
         self, caches: list[Cache], numbers: list[int], x: np.ndarray, entries: np.ndarray, settled: list[Any]
@@ -204,9 +216,9 @@ class Bank:
         chosen = slice(slots[0], slots[0] + 1) if len(slots) == 1 else slots
         with own_settings(self.setup.device):
             state = {name: tensor[chosen] for name, tensor in self.state.items()}
-            return [partial(self._store, chosen, scaling.refresh(state) | self.setup.model.refresh(state))]
+            return [partial(self.store, chosen, scaling.refresh(state) | self.setup.model.refresh(state))]
 
-    def _store(self, slots: slice | list[int], values: State) -> None:
+    def store(self, slots: slice | list[int], values: State) -> None:
         with torch.inference_mode():
             for name, value in values.items():
                 self.state[name][slots] = value.to(self.setup.device)

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from tfmcache.models import tensorfile
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import State
+from tfmcache.serving import chunks
 from tfmcache.serving.bank import Cache, Example, Query, Task
 from tfmcache.serving.setup import Setup, check_gap
 from tfmcache.serving.stream import Banks, by_bank, from_arrays, read_lateness, read_memory, to_arrays
@@ -20,6 +23,7 @@ from tfmcache.streams.labels import LabelCodes
 from tfmcache.streams.values import RowEncoder
 
 SNAPSHOT_VERSION = 2  # format 1 also stored the rings' empty slots, and no waiting predictions
+ROWS_AT_ONCE = 8192  # in `learn_many`, which bounds its memory and what an interrupt undoes
 
 Features = Mapping[Any, Any]
 
@@ -32,6 +36,12 @@ class PooledStream:
 
     def tokens(self, row: Features) -> Sequence[int]:
         return self.encoder.tokens(row) if self.cache.memory.budget else ()
+
+    def query(self, row: Features, gap: float | None, keep: bool = True) -> Query:
+        return Query(self.cache, self.encoder.encode(row), row, gap, keep, self.tokens(row))
+
+    def by_label(self, answer: list[float]) -> dict[Any, float]:
+        return dict(zip(self.labels.labels, answer, strict=False))
 
 
 class RowsRefused(InputError):
@@ -138,13 +148,13 @@ class StreamPool:
             raise InputError("expected one row, and one of any gaps or flags, for each name")
         streams = [self[name] for name in names]
         queries = [
-            Query(stream.cache, stream.encoder.encode(row), row, check_gap(gap), kept, stream.tokens(row))
+            stream.query(row, check_gap(gap), kept)
             for stream, row, gap, kept in zip(streams, map(_as_dict, rows), gaps, keep, strict=True)
         ]
         answers: list[dict[Any, float]] = [{} for _ in queries]
         for bank, members in by_bank(queries):
             for index, answer in zip(members, bank.predict([queries[i] for i in members]), strict=True):
-                answers[index] = dict(zip(streams[index].labels.labels, answer, strict=False))
+                answers[index] = streams[index].by_label(answer)
         for query in queries:
             if not query.cache.bank:
                 self.banks.note_unanswered(query)
@@ -179,20 +189,57 @@ class StreamPool:
         examples = []
         for index, stream, row, label in batch:
             try:
-                if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
-                    self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
-                examples.append(
-                    Example(stream.cache, stream.encoder.learn(row), row, code, stream.tokens(row))
-                )
+                examples.append(self._example(stream, row, label))
             except InputError as error:
                 errors[index] = error
-                continue
-            if is_new:  # in a copy, which an interrupt cannot leave half changed
-                labels = LabelCodes()
-                for known in (*stream.labels.labels, label):
-                    labels.code(known)
-                stream.labels = labels
         return self.banks.learn(examples)
+
+    def _example(self, stream: PooledStream, row: Features, label: Hashable) -> Example:
+        """The stream's encoder and labels take the row in, unless it is refused."""
+        if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
+            self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
+        example = Example(stream.cache, stream.encoder.learn(row), row, code, stream.tokens(row))
+        if is_new:  # in a copy, which an interrupt cannot leave half changed
+            labels = LabelCodes()
+            for known in (*stream.labels.labels, label):
+                labels.code(known)
+            stream.labels = labels
+        return example
+
+    def predict_many(
+        self, name: Hashable, rows: Sequence[Features], gap: int | None = None
+    ) -> list[dict[Any, float]]:
+        """`predict` for many rows of one stream: faster, and the same up to rounding."""
+        stream, checked = self[name], check_gap(gap)
+        if _count("row", rows) < chunks.FEWEST_ROWS or not stream.cache.bank:
+            return [self.predict([name], [row], [gap])[0] for row in rows]
+        queries = [stream.query(row, checked) for row in map(_as_dict, rows)]
+        return [stream.by_label(answer) for answer in chunks.predict(stream.cache.bank, queries)]
+
+    def learn_many(self, name: Hashable, rows: Sequence[Features], labels: Sequence[Hashable]) -> None:
+        """`learn` for many rows of one stream: faster, and the same up to rounding."""
+        if _count("row", rows) < chunks.FEWEST_ROWS or len(rows) != _count("label", labels):
+            return self.learn([name] * len(rows), rows, labels)
+        errors, pairs = {}, enumerate(zip(rows, labels, strict=True))
+        while part := list(islice(pairs, ROWS_AT_ONCE)):
+            draft, examples = replace(self[name], encoder=deepcopy(self[name].encoder)), []
+            for index, (row, label) in part:
+                try:
+                    examples.append(self._example(draft, _as_dict(row), label))
+                except InputError as error:
+                    errors[index] = error
+                except Exception:  # of a value's own, which costs the earlier rows nothing
+                    self._adopt(name, draft, examples)
+                    raise
+            self._adopt(name, draft, examples)
+        if errors:
+            raise RowsRefused(errors)
+
+    def _adopt(self, name: Hashable, draft: PooledStream, examples: list[Example]) -> None:
+        """An interrupt takes effect before all of the examples or after them."""
+        if examples:
+            tasks = [chunks.learn(self.banks, examples), partial(vars(self[name]).update, vars(draft))]
+            self.banks.run(lambda: tasks)
 
     def snapshot(self, name: Hashable, **extra: Any) -> bytes:
         """The stream as a safetensors file, with any extra JSON values in its header."""
@@ -224,8 +271,8 @@ class StreamPool:
                 rows, labels = stored_rows(tensors, header, columns, classes)
                 old = read_memory(cache.memory, tensors)
                 cache.memory = cache.memory.relearned(old, but_last=len(labels))
-                for x, y in zip(rows, labels, strict=True):
-                    self.banks.run(partial(self.banks.learn, [Example(cache, x, x, int(y))]))
+                examples = [Example(cache, x, x, int(y)) for x, y in zip(rows, labels, strict=True)]
+                self.banks.run(chunks.learn(self.banks, examples))
                 cache.memory = cache.memory.with_tallies_of(old, classes)
         except BaseException:
             self.banks.finish()

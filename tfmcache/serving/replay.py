@@ -104,11 +104,11 @@ class Replay:
         is_answered = newest[position] >= 0
         turn[~is_labelled | (~is_answered & (turn > 0))] = -1  # with no answer there is nothing to record
         asked = Queries(
-            self._tensor(x),
-            self._tensor(position)[0],
-            self._tensor(gaps)[..., None],
+            self.setup.tensor(x),
+            self.setup.tensor(position)[0],
+            self.setup.tensor(gaps)[..., None],
             self._one_hot(y.clip(0)),
-            self._tensor(turn)[0],
+            self.setup.tensor(turn)[0],
         )
 
         model, logits, recalled = self.setup.model, [], None
@@ -121,12 +121,12 @@ class Replay:
                 self.shape.classes,
                 None if in_step else (x, tokens, position),
             )
-            recalled = self._tensor(own)
-            asked = asked._replace(recalled=recalled if in_step else self._tensor(late))
+            recalled = self.setup.tensor(own)
+            asked = asked._replace(recalled=recalled if in_step else self.setup.tensor(late))
         if ready:
             self._grow(ready)
             cells, queries = scaling.scale_and_learn(
-                self._tensor(learned_x), self.state, None if in_step else asked
+                self.setup.tensor(learned_x), self.state, None if in_step else asked
             )
             logits.append(
                 passes.advance(model, self.state, cells, self._one_hot(learned_y), queries, recalled)
@@ -139,11 +139,8 @@ class Replay:
         probabilities = softmax(torch.cat(logits, 1)[0].cpu().numpy())
         return probabilities[:, : self.classes] * is_answered[:, None]
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array)[None].to(self.setup.device)
-
     def _one_hot(self, y: np.ndarray) -> Tensor:
-        return one_hot(self._tensor(y), self.shape.classes).float()
+        return one_hot(self.setup.tensor(y), self.shape.classes).float()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"state": to_arrays(self.state)}

@@ -137,6 +137,10 @@ class Setup:
     def model(self) -> Model:
         return self.checkpoint.model
 
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        """On the device, as a batch of one stream."""
+        return torch.from_numpy(array)[None].to(self.device)
+
     def shape(self, columns: int, classes: int) -> Shape:
         return fit_shape(self.model, columns, classes)
 

@@ -95,6 +95,15 @@ class Banks:
             self._move(cache, self._bank(shape, written), state)
         cache.columns, cache.classes = columns, classes
 
+    def overwrite(self, cache: Cache, new: Cache, state: State) -> None:
+        """A task: the cache takes this state, and what the other keeps on the host."""
+        bank = self._bank(self.setup.shape(new.columns, new.classes), new.written)
+        if cache.bank is bank:
+            bank.store(slice(cache.slot, cache.slot + 1), state)
+        else:
+            self._move(cache, bank, state)
+        cache.__dict__ = vars(new) | {"bank": bank, "slot": cache.slot, "encoded": None, "read": None}
+
     def new_cache(self) -> Cache:
         return Cache(self.setup.model.long_memory(self.setup.budget))
 

@@ -29,6 +29,9 @@ class NanoTabStream(Model):
         self.recalls = stages.recall
         # Of every column, at any width: otherwise a refresh finds them anew, so that padding changes nothing.
         self.keys_hold_bins = stages.long_votes and stages.key_bins and stages.binned_columns >= MAX_COLUMNS
+        self.settling_rows = 2 * max(
+            stages.horizons, default=0
+        )  # the surprises, then the records that read them
         self.fits = list(fits.terms(stages))
         self.is_surprised = stages.surprise and bool(self.fits)
         experts: dict[str, Axis] = {
