@@ -19,7 +19,7 @@ from tfmcache.evaluation.bench.measure import (
     parse_budgets,
 )
 from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, working_mb
-from tfmcache.evaluation.bench.report import gains
+from tfmcache.evaluation.bench.report import draw_report, gains
 from tfmcache.serving.reencode import InContextClassifier
 from tfmcache.serving.replay import Replay
 
@@ -64,6 +64,12 @@ def test_the_json_and_the_plot_cover_every_path(outputs):
     assert all(row["accuracy_low"] < row["accuracy"] < row["accuracy_high"] for row in report["results"])
     assert column(report, "cached", "peak_mb") == [None] * 3  # never another runtime's figure
     assert (folder / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_legend_fits_the_figure_without_laps(outputs):
+    (figure := draw_report(outputs[0] | {"along_stream": []})).draw_without_rendering()
+    (legend,) = figure.legends
+    assert len(legend.texts) == 3 and 0 < legend.get_window_extent().x0 < figure.bbox.width / 2
 
 
 def test_the_cache_gets_a_gain_only_against_the_same_rows_and_runtime(outputs):

@@ -125,13 +125,7 @@ def draw_report(report: Report) -> Figure:
     for axes in panels.flat:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *panels[0, 0].get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=3,
-        frameon=False,
-        fontsize=9,
-    )
+    figure.legend(handles=panels[0, 0].lines, loc="outside lower center", frameon=False, fontsize=9)
     figure.suptitle(heading(report), fontsize=10, parse_math=False)  # a file's name may hold dollar signs
     return figure
 
