@@ -15,6 +15,9 @@ from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.serving.replay import Replay
 from tfmcache.streams.tokens import value_tokens
 from tfmcache.streams.values import RowEncoder
+from tfmcache.training import batches
+from tfmcache.training.config import load_config
+from tfmcache.training.module import Pretraining
 
 
 def replayed(rows, labels, **options):
@@ -203,3 +206,16 @@ def test_the_prior_draws_rare_classes_identifiers_and_sorted_tables():
     assert changes(sample(in_turn=1).y) < 0.05 < 0.2 < changes(sample().y)
     x = sample(identifiers=1).x
     assert ((x == x.round()).all(1) & (x.amax(1) > 30)).any(1).all()
+
+
+def test_training_from_the_default_keeps_its_long_memory_and_can_freeze_the_rest():
+    keys = ["init=default", "window=128", "rows=128", "batch=2", "prior.longest=1024", "prior.max_columns=4"]
+    for extra in (["prior.sorted_share=1", "prior.delay_share=0"], ["prior.delay_share=1"]):
+        config = load_config([*keys, *extra, "prior.memory_share=1", "prior.max_classes=2", "frozen=[heads]"])
+        module = Pretraining(config)
+        batch = batches.draw_batch(config, module.model, [1])
+        logits, y = batches.predict_batch(module.model, batch)
+        assert batch.recalled[:, -1, 0, :8].sum() > 0 and (batch.what_ifs or batch.gap)
+        batches.loss_and_accuracy(logits, y)[0].mean().backward()
+        assert module.model.mixer.gates.weight.grad.abs().sum() > 0
+        assert all(parameter.grad is None for parameter in module.model.heads.parameters())

@@ -131,7 +131,9 @@ def resolve(config: TrainConfig) -> TrainConfig:
 
 def load_config(arguments: Sequence[str]) -> TrainConfig:
     config = parse_overrides(TrainConfig, arguments)
-    if config.model == "nanotabstream":
+    if config.init:  # so that nothing of that model is dropped unless a key asks for it
+        config = parse_overrides(TrainConfig, arguments, **asdict(load_checkpoint(config.init).model.config))
+    elif config.model == "nanotabstream":
         config = parse_overrides(TrainConfig, arguments, window=ModelConfig.window)
     return resolve(config)
 
