@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import numpy as np
@@ -13,9 +13,10 @@ from tfmcache.models.denormals import flush_denormals
 
 
 @cache
-def _blas(process: int) -> tuple[threading.Lock, ThreadpoolController]:
+def _blas(process: int) -> tuple[AbstractContextManager[bool], ThreadpoolController]:
     """Its thread count is global, so one thread changes it at a time. A forked child gets a fresh lock."""
-    return threading.Lock(), ThreadpoolController().select(user_api="blas")
+    # Reentrant, since an interrupt can leave it held while the row is learned again.
+    return threading.RLock(), ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager

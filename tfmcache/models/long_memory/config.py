@@ -9,7 +9,7 @@ class LongMemoryConfig:
     store_megabytes: float = 16.0  # wide rows fill the store before the budget does
     tally_megabytes: float = 4.0
     tally_horizon: int = 65_536  # rows over which a tally fades to 1/e
-    inputs: int = 1024  # indicators that the columns share; each gets at least two
+    inputs: int = 1024  # indicators that the columns share, at least two each; drift may double them
     width: int = 128
     code_width: int = 8
     concepts: int = 6  # codes that a row can choose from between two consolidations

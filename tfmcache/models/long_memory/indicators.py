@@ -28,10 +28,11 @@ class Indicators:
     def review(self, sample: np.ndarray, inputs: int) -> None:
         """Add what the columns of a sample (columns, rows) lack."""
         room = min(max(inputs // max(len(sample), 1), 2), FEW_VALUES + THRESHOLDS)
+        most = min(2 * room, FEW_VALUES + THRESHOLDS)  # so that the first rows do not decide for good
         columns, ranges = [self.column], [self.ranges]
         for column, cells in enumerate(sample):
             low, high = self.ranges[:2, self.column == column, 0]
-            low, high = _missing_ranges(cells, low, high, room)[: max(room - len(low), 0)].T
+            low, high = _missing_ranges(cells, low, high, room)[: min(max(most - len(low), 0), room)].T
             scale = np.where((low < high) & (low > -np.inf), THRESHOLD_SCALE, 1)
             mean = ((cells >= low[:, None]) & (cells <= high[:, None])).mean(1) * scale
             columns.append(np.full(len(low), column))

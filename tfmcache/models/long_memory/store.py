@@ -6,6 +6,7 @@ from tfmcache.models.long_memory.arrays import empty, grown
 from tfmcache.models.long_memory.config import LongMemoryConfig
 
 LOGIT_UNIT = 1 / 8
+ORIGIN_ROWS = 128  # whose medians are the origin, so that no wild first value sets it
 RECENT_ROWS = 2048
 RARE_SHARE = 0.05  # of an even split; a rarer class is drawn more often than it occurs
 
@@ -13,7 +14,7 @@ RARE_SHARE = 0.05  # of an even split; a rarer class is drawn more often than it
 class Store:
     def __init__(self) -> None:
         self.origin = empty(0, dtype=np.float64)  # per column, so that float32 resolves a timestamp
-        self.x = empty(0, 0)  # (columns, rows)
+        self.x = empty(0, 0, dtype=np.float64)  # (columns, rows); float32 once the origin is settled
         self.y = empty(0, dtype=np.uint8)
         # What the tallies said when each row arrived. Later they hold its label, and would give it away.
         self.tallied = empty(0, 0, dtype=np.int8)  # (rows, classes)
@@ -21,10 +22,13 @@ class Store:
     def shift(self, x: np.ndarray) -> np.ndarray:
         """Raw rows (rows, any width) as they are stored, (columns, rows)."""
         x = grown(x[:, : len(self.origin)], len(self.origin), fill=np.nan)
-        return (x - self.origin).astype(np.float32).T
+        return (x - self.origin).astype(self.x.dtype).T
 
     def add(self, x: np.ndarray, y: np.ndarray, tallied: np.ndarray, budget: int, megabytes: float) -> None:
-        self.origin = grown(self.origin, x.shape[1], fill=np.nan).copy()
+        if (is_young := self.x.dtype == np.float64) and len(self.y) + len(y) >= ORIGIN_ROWS:
+            earlier, is_young = grown(self.x, x.shape[1], 0, np.nan).T, False
+            self.origin, self.x, x = self.origin[:0], empty(0, 0), np.concatenate([earlier, x])
+        self.origin = np.zeros(x.shape[1]) if is_young else grown(self.origin, x.shape[1], fill=np.nan).copy()
         for column in np.flatnonzero(np.isnan(self.origin) & ~np.isnan(x).all(0)):
             self.origin[column] = np.nanquantile(x[:, column], 0.5, method="lower")
         columns, classes = len(self.origin), tallied.shape[1]
@@ -32,6 +36,7 @@ class Store:
         kept = slice(max(len(self.y) + len(y) - room, 0), None)
         self.x = np.concatenate([grown(self.x, columns, 0, np.nan)[:, kept], self.shift(x)], 1)
         self.y = np.concatenate([self.y[kept], y.astype(np.uint8)])
+        self.x = self.x[:, -len(self.y) :]  # the young rows came again, even those that have no room
         units = np.rint((tallied - tallied.mean(1, keepdims=True)) / LOGIT_UNIT).clip(-127, 127)
         self.tallied = np.concatenate([grown(self.tallied, classes)[kept], units.astype(np.int8)])
 

@@ -12,7 +12,9 @@ from tfmcache.models.long_memory.indicators import FEW_VALUES
 # A token is a value's number times TOKEN_SLOTS, plus its slot: its column, or WORD_SLOT.
 Tokens = Sequence[Sequence[int]] | None  # for each row, those that its cells cannot show
 
-MOST_SLOTS = 32  # that are read: those with the most distinct values
+LARGEST = 2**52  # from here on, a value's number is a hash of its bits
+MOST_SLOTS = 32  # that are read: those whose values tell the label, then those with the most values
+TELLING = 5  # standard errors
 PSEUDO_COUNTS = np.array([0.3, 5], np.float32)[:, None]  # each slot's evidence comes bold and cautious
 START_WEIGHT, START_PRECISION = 0.2, 2.0
 WEIGHT_HORIZON = 8192  # rows
@@ -82,6 +84,7 @@ class Tallies:
         self.weights, self.precision = weights, precision
 
     def _count(self, x: np.ndarray, tokens: Tokens, y: np.ndarray, config: LongMemoryConfig) -> None:
+        x = grown(x, len(self.distinct) - 1, fill=np.nan)  # a relearned store may have lost a column
         # Words stay last when columns are added.
         words, distinct = self.distinct[-1:].sum(), grown(self.distinct[:-1], x.shape[1])
         distinct = np.where((x % 1 > 0).any(0), -1, distinct)
@@ -108,7 +111,9 @@ class Tallies:
         """Columns with few values are left to the fast weights, which see how they combine."""
         many = np.flatnonzero(self.distinct > FEW_VALUES)
         doublings = np.log2(self.distinct[many]).astype(int)  # coarse, so that the choice seldom changes
-        slots = np.sort(many[np.argsort(-doublings, kind="stable")[:MOST_SLOTS]])
+        if len(many) > MOST_SLOTS:
+            many = many[np.lexsort((-doublings, ~self._tells()[many]))[:MOST_SLOTS]]
+        slots = np.sort(many)
         slots[slots == len(self.distinct) - 1] = WORD_SLOT
         if not np.array_equal(slots, self.slots):
             old, new = (
@@ -119,6 +124,18 @@ class Tallies:
             weights[new], precision[np.ix_(new, new)] = self.weights[old], self.precision[np.ix_(old, old)]
             self.slots, self.weights, self.precision = slots, weights, precision
 
+    def _tells(self) -> np.ndarray:
+        """For each slot, whether two rows with one token share their label more often than by chance."""
+        sizes = np.einsum("tc->t", self.counts)
+        repeated = np.flatnonzero(sizes > 1.5)
+        sizes, squares = sizes[repeated], np.square(self.counts[repeated]).sum(1)
+        slot = np.minimum(self.tokens[repeated] % TOKEN_SLOTS, len(self.distinct) - 1)
+        pairs, alike = (
+            np.bincount(slot, n - sizes, len(self.distinct)) / 2 for n in (sizes * sizes, squares)
+        )
+        chance = np.exp(2 * _log_shares(self.totals)).sum()
+        return alike - chance * pairs > TELLING * np.sqrt(pairs * chance * (1 - chance) + 1)
+
 
 def _log_shares(totals: np.ndarray) -> np.ndarray:
     return np.log((totals + 0.1) / (totals + 0.1).sum())
@@ -126,7 +143,7 @@ def _log_shares(totals: np.ndarray) -> np.ndarray:
 
 def _tokens_of(x: np.ndarray, given: Tokens, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Row numbers and tokens: the given ones, and one for each other cell of these columns."""
-    usable = np.abs(x) < 2**52
+    usable = np.isfinite(x)
     given = () if given is None else given
     rows = np.array([row for row, tokens in enumerate(given) for _ in tokens], np.int64)
     tokens = np.array([token for tokens in given for token in tokens], np.int64)
@@ -134,5 +151,7 @@ def _tokens_of(x: np.ndarray, given: Tokens, columns: np.ndarray) -> tuple[np.nd
         of_cell = tokens % TOKEN_SLOTS < x.shape[1]
         usable[rows[of_cell], tokens[of_cell] % TOKEN_SLOTS] = False
     cell_rows, which = usable[:, columns].nonzero()
-    cells = x[cell_rows, columns[which]].astype(np.int64) * TOKEN_SLOTS + columns[which]
+    values = x[cell_rows, columns[which]]
+    numbers = np.where(np.abs(values) < LARGEST, values, values.view(np.int64) % (LARGEST - 1))
+    cells = numbers.astype(np.int64) * TOKEN_SLOTS + columns[which]
     return np.concatenate([cell_rows, rows]), np.concatenate([cells, tokens])
