@@ -52,7 +52,10 @@ class DatapointAttention(nn.Module):
             bias = bias.repeat_interleave(tokens.shape[2], 0)
         # Four axes, since the fused kernels take no more.
         queries, keys, values = (part.flatten(0, 1) for part in (queries, keys, values))
-        mixed = scaled_dot_product_attention(queries, keys, values, bias)
+        if int(tokens.shape[1]) == 1 and keys.is_cpu:  # traced, the fused form would copy and scale every key
+            mixed = (queries * self.head_width**-0.5 @ keys.transpose(-1, -2) + bias).softmax(-1) @ values
+        else:
+            mixed = scaled_dot_product_attention(queries, keys, values, bias)
         return self.output(rearrange(mixed, "(s t) h r d -> s r t (h d)", s=tokens.shape[0]))
 
 
