@@ -29,9 +29,17 @@ def private_graph_cache(tmp_path_factory):
 def tiny_checkpoint(tmp_path_factory):
     """Makes a small random checkpoint of any family and mask."""
 
-    def make(model="nanotabstream", mask="sliding", window=24, inducing=0, late_records=False, **options):
+    def make(
+        model="nanotabstream",
+        mask="sliding",
+        window=24,
+        inducing=0,
+        late_records=False,
+        recall=False,
+        **options,
+    ):
         config = ModelConfig(model, mask, window, **options)
-        config.nanotabstream.late_records = late_records
+        config.nanotabstream.late_records, config.nanotabstream.recall = late_records, recall
         config.nanotabpfn = NanoTabPFNSize(layers=2, width=16, heads=2, hidden=16, classes=4)
         config.nanotabicl = NanoTabICLSize(16, 2, 1, 1, 2, summary_tokens=2, classes=4, inducing=inducing)
         torch.manual_seed(0)

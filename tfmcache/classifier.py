@@ -115,7 +115,10 @@ class StreamClassifier(base.Classifier):
             budget = header["budget"] if budget is None else budget
         elif budget is None and header["budget"] < scaling.WINDOW:
             budget = min(header["budget"], Setup.load(checkpoint, None, device).budget)
-        model = cls(checkpoint, budget, header.get("delay"), device)
+        delay = header.get("delay")
+        if relearn and not delay and "size" not in header:  # format 1, whose default was 0
+            delay = None
+        model = cls(checkpoint, budget, delay, device)
         model._pool.close(STREAM)
         model._pool.open(STREAM, snapshot, relearn)
         return model

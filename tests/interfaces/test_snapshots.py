@@ -88,7 +88,7 @@ def test_a_format_1_stream_moves_to_another_checkpoint(tiny_checkpoint):
     moved = StreamClassifier.load(
         SHIPPED / "default.safetensors", tiny_checkpoint("nanotabpfn"), relearn=True
     )
-    assert moved.budget == moved._pool[0].cache.written == 16
+    assert moved.budget == moved._pool[0].cache.written == 16 and moved.delay is None
     assert list(moved.predict_proba_one({})) == list(ROWS["default"][0])
 
 

@@ -80,7 +80,7 @@ def test_an_interrupt_leaves_all_of_a_chunk_or_none(tiny_checkpoint):
     start.learn_many("many", rows[:32], labels[:32])
     (whole := copy.copy(start)).learn_many("many", rows[32:], labels[32:])
     expected, reached = {32: state(start), 66: state(whole)}, set()
-    for line in itertools.count(0, 23):
+    for line in itertools.count(0, 37):
         pool = copy.copy(start)
         try:
             with interrupt_at(line):

@@ -23,7 +23,7 @@ def serve(model, rows):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_pool_and_a_replay_agree_with_the_cpu(tiny_checkpoint, drawn, family):
     checkpoint, (x, y) = (
-        tiny_checkpoint(family, "sinks", window=2, late_records=True),
+        tiny_checkpoint(family, "sinks", window=2, late_records=True, recall=True),
         drawn(40, 2, classes=2),
     )
 
@@ -40,6 +40,9 @@ def test_a_pool_and_a_replay_agree_with_the_cpu(tiny_checkpoint, drawn, family):
                 saved = pool.snapshot(1)
                 pool.close(1)
                 pool.open(1, saved)
+        frame = [dict(enumerate(row)) for row in x]
+        pool.learn_many(0, frame, y)
+        found += [p for answer in pool.predict_many(0, frame) for p in answer.values()]
         return [*found, *Replay(checkpoint, delay=2, device=device).feed(x[:12], y[:12]).flat]
 
     expected = answers("cpu")

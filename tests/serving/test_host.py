@@ -40,7 +40,7 @@ def interrupt_at(line):
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith(
-            ("pool.py", "stream.py", "bank.py", "runtime.py", "replay.py")
+            ("pool.py", "stream.py", "bank.py", "runtime.py", "replay.py", "chunks.py", "learner.py")
         ):
             return None
         if event == "line" and next(lines) == line:
@@ -78,6 +78,24 @@ def test_an_interrupt_anywhere_leaves_a_whole_number_of_rows(tiny_checkpoint, tm
     assert reached == {0, 1, 2}
 
 
+def test_an_interrupt_anywhere_in_an_update_of_the_long_memory():
+    start, (x, y) = StreamClassifier(), example(255)
+    X, labels = zip(*map(example, range(255)), strict=True)
+    start.learn_many(pd.DataFrame(X), labels)
+    (twin := copy.copy(start)).learn_one(x, y)
+    expected, reached = {255: start.predict_proba_one(x), 256: twin.predict_proba_one(x)}, set()
+    for line in itertools.count(0, 29):
+        model = copy.copy(start)
+        try:
+            with interrupt_at(line):
+                model.learn_one(x, y)
+            break
+        except KeyboardInterrupt:
+            reached.add(written := model._pool[0].cache.written)
+            assert model.predict_proba_one(x) == expected[written]
+    assert reached == {255, 256}
+
+
 def test_a_value_that_keeps_raising_costs_only_its_row():
     class Broken:
         def __str__(self):
@@ -101,8 +119,8 @@ def test_an_interrupted_replay_changes_nothing(drawn):
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-@pytest.mark.parametrize("rows", [0, 10, 40])
-def test_a_copy_is_exact_and_independent(duplicate, rows):
+@pytest.mark.parametrize(("rows", "budget"), [(0, 16), (10, 16), (40, 16), (253, None)])
+def test_a_copy_is_exact_and_independent(duplicate, rows, budget):
     def go_on(pool, stream, rows):
         answers = []
         for x, y in map(example, rows):
@@ -110,7 +128,7 @@ def test_a_copy_is_exact_and_independent(duplicate, rows):
             pool.learn(["a"], [x], [y]), stream.learn([x["n"], y], y)
         return answers
 
-    pool, stream = StreamPool(budget=16), CachedStream(budget=16)
+    pool, stream = StreamPool(budget=budget), CachedStream(budget=budget)
     pool.open("a")
     go_on(pool, stream, range(rows))
     copies = duplicate(pool), duplicate(stream)
@@ -127,13 +145,16 @@ def torch_setting(write, value, usual):
 
 
 def test_the_hosts_settings_change_nothing_and_are_kept(tiny_checkpoint, drawn):
-    x, y = drawn(30)
+    x, y = drawn(140)
 
     def answers(checkpoint):
         model = StreamClassifier(checkpoint)
-        return serve(model, range(36)), Replay(checkpoint, delay=1).feed(x * 1e-300, y).tolist()
+        found = serve(model, range(135)), Replay(checkpoint, delay=1).feed(x * 1e-300, y).tolist()
+        X, labels = zip(*map(example, range(40)), strict=True)
+        model.learn_many(frame := pd.DataFrame(X), labels)
+        return found, model.predict_proba_many(frame).to_dict()
 
-    usual, other = tiny_checkpoint(window=13), tiny_checkpoint(window=13)
+    usual, other = (tiny_checkpoint(window=13, recall=True) for _ in range(2))
     with (
         torch_setting(torch.set_default_dtype, torch.float64, torch.float32),
         torch_setting(torch.set_float32_matmul_precision, "medium", "highest"),

@@ -1,3 +1,6 @@
+import copy
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -136,3 +139,27 @@ def test_one_column_of_labels_is_learned(labels):
     (model := StreamClassifier()).learn_many(FRAME, labels)
     assert list(model.predict_proba_many(FRAME)) == ["p", "q"]
     assert model.predict_many(FRAME).tolist() == [model.predict_one({"x": x}) for x in (1, 2)]
+
+
+def test_a_stream_is_traced_once_it_has_stopped_growing(tiny_checkpoint, monkeypatch):
+    traces, trace = [], export._trace
+    monkeypatch.setattr(export, "_trace", lambda *arguments: traces.append(arguments[1]) or trace(*arguments))
+    stream = CachedStream(tiny_checkpoint(window=9))
+    for row in range(70):
+        stream = copy.copy(stream) if row == 40 else stream
+        stream.learn(np.ones(min(row + 1, 50)), row % 2)
+    assert traces == [Shape(52, 2)]
+
+
+def test_the_graph_folder_keeps_what_was_used_last(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "FOLDER_BYTES", 250)
+    for age, name in enumerate(["c.graph", "a.graph", "b.graph", "other"]):
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (0, 1000 - age))
+    export._prune(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"c.graph", "a.graph", "other"}
+
+
+def test_a_prediction_ignores_whatever_an_unknown_feature_holds():
+    (model := StreamClassifier()).learn_one({"x": 1}, "a")
+    assert model.predict_proba_one({"x": 1, "meta": [1, 2]}) == model.predict_proba_one({"x": 1})

@@ -18,10 +18,13 @@ from tfmcache.serving import step
 from tfmcache.serving.host import own_settings, untouched_like
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.onnx_runtime import OnnxRuntime
-from tfmcache.serving.runtimes import CudaGraphRuntime, EagerRuntime
+from tfmcache.serving.runtimes import CudaGraphRuntime, EagerRuntime, StepFunction
 from tfmcache.serving.setup import Setup, Shape
 
 CPU_REFRESH_STREAMS = 8  # refreshed in one call, which bounds the working memory
+# Tracing each shape that a stream passes through would cost most of a second. So it is served eagerly at its
+# start, and after a change of shape until it has stopped growing.
+FIRST_EAGER_ROWS, SETTLING_ROWS = 32, 16
 
 # A piece of learning that can be repeated after an interrupt. It returns the pieces that must follow it.
 Task = Callable[[], Sequence["Task"] | None]
@@ -35,6 +38,7 @@ class Cache:
     columns: int = 0
     classes: int = 0
     written: int = 0
+    traced_from: int = FIRST_EAGER_ROWS  # rows written
     lateness: Lateness = field(default_factory=Lateness)
     bank: "Bank | None" = None
     slot: int = 0
@@ -164,7 +168,7 @@ class Bank:
     def learn(self, examples: Sequence[Example]) -> list[Task]:
         """Encodes one row for each of these streams, and returns the task that stores them."""
         x, caches = stack(examples, self.shape.columns), [example.cache for example in examples]
-        slots, labels = [cache.slot for cache in caches], [example.y for example in examples]
+        labels = [example.y for example in examples]
         if self.setup.model.binds_labels_late:
             known = {
                 i: c.encoded[1]
@@ -178,7 +182,7 @@ class Bank:
             entries = np.array([known[index][label] for index, label in enumerate(labels)])
         else:
             one_hot = np.eye(self.shape.classes, dtype=np.float32)[labels]
-            (entries,) = self.runtime.run(step.encode, slots, x, one_hot)
+            (entries,) = self._run(step.encode, caches, x, one_hot)
 
         settled = []
         for index, example in enumerate(examples):
@@ -197,7 +201,13 @@ class Bank:
                 for item, cells in zip(items, x, strict=True)
             ]
             inputs.append(recalled[0] if len(items) == 1 else np.concatenate(recalled))
-        return self.runtime.run(step.predict, [item.cache.slot for item in items], *inputs)
+        return self._run(step.predict, [item.cache for item in items], *inputs)
+
+    def _run(self, function: StepFunction, caches: list[Cache], *arrays: np.ndarray) -> list[np.ndarray]:
+        slots = [cache.slot for cache in caches]
+        if all(cache.written < cache.traced_from for cache in caches) and self.runtime_type is OnnxRuntime:
+            return EagerRuntime.run(self.runtime, function, slots, *arrays)
+        return self.runtime.run(function, slots, *arrays)
 
     def _commit(
         self, caches: list[Cache], numbers: list[int], x: np.ndarray, entries: np.ndarray, settled: list[Any]

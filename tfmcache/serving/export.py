@@ -25,6 +25,8 @@ from tfmcache.serving.runtimes import StepFunction
 from tfmcache.serving.setup import Setup, Shape
 from tfmcache.serving.unit_axes import drop_unit_axes
 
+FOLDER_BYTES = 64 << 20
+
 Inputs = tuple[tuple[tuple[int, ...], str], ...]  # the shape and type of each array that a step takes
 
 
@@ -79,6 +81,7 @@ def _load_graph(setup: Setup, shape: Shape, function: StepFunction, inputs: Inpu
     stored = b""
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
+        os.utime(path)
     checksum, graph = stored[:32], stored[32:]
     if hashlib.sha256(graph).digest() != checksum:
         try:
@@ -89,7 +92,20 @@ def _load_graph(setup: Setup, shape: Shape, function: StepFunction, inputs: Inpu
         with contextlib.suppress(OSError):  # without a writable cache, each process traces for itself
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, hashlib.sha256(graph).digest() + graph)
+            _prune(path.parent)
     return graph
+
+
+def _prune(folder: Path) -> None:
+    """The graphs that were used longest ago go."""
+    files, total = (
+        sorted(((path.stat(), path) for path in folder.glob("*.graph")), key=lambda f: -f[0].st_mtime),
+        0,
+    )
+    for status, path in files:
+        if total and total + status.st_size > FOLDER_BYTES:
+            path.unlink(missing_ok=True)
+        total += status.st_size
 
 
 @lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tfmcache.errors import InputError
 from tfmcache.streams.cells import read_value
 
 RECENT_LABELS = 15  # the delay is their median, so that a few odd ones change nothing
@@ -40,7 +41,10 @@ def _in_order(*names: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _cell(value: Any) -> str | float:
-    return cell if type(cell := read_value(value)) is float else str(cell)
+    try:
+        return cell if type(cell := read_value(value)) is float else str(cell)
+    except InputError:  # a prediction ignores a feature that was never learned, whatever it holds
+        return ""
 
 
 class Prediction(NamedTuple):

@@ -12,9 +12,6 @@ from tfmcache.serving.setup import Setup, Shape
 
 TILE = 8  # streams per call: enough to share the cost of small operations, few enough to stay in cache
 
-# A new stream gains classes and columns quickly, and tracing each passing shape would cost a second.
-EAGER_ROWS = 32
-
 
 class OnnxRuntime(EagerRuntime):
     def __init__(self, setup: Setup, shape: Shape, layout: Layout, state: State) -> None:
@@ -34,9 +31,6 @@ class OnnxRuntime(EagerRuntime):
                 session.run_with_iobinding(binding)
             return [output.copy() for output in outputs]
 
-        written = self.arrays["written"]
-        if max(written[slot] for slot in slots) < EAGER_ROWS:
-            return super().run(function, slots, *arrays)
         results, start = [], 0
         while start < len(slots):
             tile = slice(start, start := start + (TILE if len(slots) - start >= TILE else 1))
@@ -54,7 +48,7 @@ class OnnxRuntime(EagerRuntime):
             }
             with flush_denormals():
                 results.append(session.run(None, feed))
-        if len(written) == len(slots) == 1:
+        if len(self.arrays["written"]) == len(slots) == 1:
             self._bind(function, given, results[0])
         return (
             results[0] if len(results) == 1 else [np.concatenate(part) for part in zip(*results, strict=True)]

@@ -162,7 +162,8 @@ class Setup:
         """Refuse a stream that was saved with other weights."""
         if fingerprint != self.checkpoint.fingerprint:
             raise InputError(
-                f"the snapshot belongs to the checkpoint {name} ({fingerprint[:12]}), not to "
+                f"the snapshot belongs to the checkpoint {find_checkpoint(name, fingerprint)} "
+                f"({fingerprint[:12]}), not to "
                 f"{self.checkpoint.name} ({self.checkpoint.fingerprint[:12]}); relearn=True moves it"
             )
 

@@ -12,7 +12,7 @@ from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.models.state import State, empty_state, grow_state
-from tfmcache.serving.bank import Bank, Cache, Example, Query, Task
+from tfmcache.serving.bank import SETTLING_ROWS, Bank, Cache, Example, Query, Task
 from tfmcache.serving.host import own_settings
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.runtimes import EagerRuntime
@@ -86,6 +86,8 @@ class Banks:
     def grow(self, cache: Cache, columns: int, classes: int) -> None:
         """Make room for these columns and classes, and for one more row."""
         shape, written, old = self.setup.shape(columns, classes), cache.written + 1, cache.bank
+        if (old and old.shape != shape) or (written <= cache.traced_from and columns > cache.columns):
+            cache.traced_from = max(cache.traced_from, written + SETTLING_ROWS)
         if not old or (old.shape, old.rows) != (shape, self.setup.ring_rows(written)):
             layout = self.setup.layout(shape, written)
             with own_settings(self.setup.device):
@@ -133,7 +135,9 @@ class Banks:
         if cache.memory.written:
             state |= host_tensors(MEMORY, cache.memory.arrays())
         if cache.bank:
-            state |= cache.bank.read(cache.slot)
+            state |= cache.bank.read(cache.slot) | host_tensors(
+                "", {"traced_from": np.array(cache.traced_from)}
+            )
             rings = (name for name, field in cache.bank.layout.items() if field.is_ring)
             state |= {name: state[name][..., : cache.written, :] for name in rings}
         return state
@@ -144,6 +148,7 @@ class Banks:
         cache = Cache(read_memory(self.new_cache().memory, tensors), lateness=read_lateness(tensors))
         if "written" in tensors:
             cache.columns, cache.classes, cache.written = columns, classes, int(tensors["written"])
+            cache.traced_from = int(tensors.get("traced_from", cache.traced_from))
             shape = self.setup.shape(columns, classes)
             layout = self.setup.layout(shape, cache.written)
             for name, field in layout.items():
