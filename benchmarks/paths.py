@@ -1,8 +1,9 @@
 """Times the serving paths on streams from the prior, and prints one table for each part.
 
-OMP_NUM_THREADS=1 taskset -c 0 python benchmarks/paths.py [PART ...] [--device cuda]
+OMP_NUM_THREADS=1 taskset -c 0 python benchmarks/paths.py [PART ...] [--device cuda] [--data FOLDER]
 """
 
+import io
 import os
 import resource
 import subprocess
@@ -11,6 +12,8 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -20,12 +23,15 @@ import torch
 
 import priors
 import tfmcache
+from tfmcache.adapters.sklearn import SklearnClassifier
 from tfmcache.cli import Parser, run_command
+from tfmcache.evaluation import command
 from tfmcache.evaluation.bench.learners import Cached
 from tfmcache.evaluation.bench.measure import time_per_row
 from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, size_mb, working_mb
-from tfmcache.evaluation.datasets import Stream
+from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.learners.cached import Classifier
+from tfmcache.evaluation.learners.registry import find_learner
 from tfmcache.evaluation.prequential import prequential, task_of
 from tfmcache.models.checkpoint import load_checkpoint, shipped_folder
 from tfmcache.models.schedule import REFRESH_PERIOD
@@ -35,6 +41,10 @@ from tfmcache.tracking import describe_hardware
 
 Table = Iterator[dict[str, Any]]
 SHIPPED = sorted(path.stem for path in shipped_folder().glob("*.safetensors"))
+WARM_ROWS = 2048  # fill the window, and let Java compile the forest
+# Those that are also timed row by row, then those that only `tfmcache evaluate` reads.
+FOREST_STREAMS = ["electricity", "noaa", "rbf_m", "tree_r"], ["agr_a", "covtype_part", "gas_shuffled"]
+GENERATED_STREAMS = ["val_returning", "val_rare", "val_census"], list[str]()
 
 
 def draw(rows: int, columns: int = 10, classes: int = 2, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -83,14 +93,17 @@ def replay(device: str, rows: int = 4096) -> Table:
         yield {"checkpoint": name, "budget": replayed.setup.budget, "rows_per_second": round(rate)}
 
 
-def pool(device: str, budget: int = 2048, most_streams: int = 1024) -> Table:
+def pool(
+    device: str, budget: int | None = 2048, most_streams: int = 1024, cases: Sequence[tuple[int, int]] = ()
+) -> Table:
     """Rows a second over full caches of 2,048 rows, one row for each stream per step, a refresh included."""
-    filled = budget + -(budget + 2) % REFRESH_PERIOD  # so that two untimed steps end with a refresh
+    filled = budget or WARM_ROWS
+    filled += -(filled + 2) % REFRESH_PERIOD  # so that two untimed steps end with a refresh
     x, y = draw(filled + 2 + REFRESH_PERIOD)
-    rows, labels = [dict(enumerate(row)) for row in x.tolist()], y.tolist()
+    rows, labels = as_rows(x), y.tolist()
     streams = tfmcache.StreamPool(budget=budget, device=device)
     streams.open("full")
-    streams.learn(["full"] * filled, rows[:filled], labels[:filled])
+    streams.learn_many("full", rows[:filled], labels[:filled])
     snapshot = streams.snapshot("full")
     weights, state = size_mb(load_checkpoint().model.state_dict().values()), len(snapshot) / 2**20
 
@@ -100,7 +113,7 @@ def pool(device: str, budget: int = 2048, most_streams: int = 1024) -> Table:
             timings.append(seconds(streams.predict, names, batch))
             timings.append(seconds(streams.learn, names, batch, [labels[turn]] * len(names)))
 
-    cases = [(1, 1), (8, 8), (64, 64), (64, 256)] + [(1024, 1024)] * (device != "cpu")
+    cases = cases or [(1, 1), (8, 8), (64, 64), (64, 256)] + [(1024, 1024)] * (device != "cpu")
     for stepped, opened in (case for case in cases if case[1] <= most_streams):
         streams, names = (
             tfmcache.StreamPool(budget=budget, device=device),
@@ -171,8 +184,76 @@ def million(device: str) -> Table:
             yield {"rows": replayed.rows} | result | {"largest_difference": f"{worst:.0e}"}
 
 
+def as_rows(x: np.ndarray) -> list[dict[int, float]]:
+    return [dict(enumerate(row)) for row in x.tolist()]
+
+
+def row_times(device: str, columns: int, rows: int = 4 * REFRESH_PERIOD) -> np.ndarray:
+    """Seconds to predict and learn each row, with a full window."""
+    model, (x, y) = tfmcache.StreamClassifier(device=device), draw(WARM_ROWS + rows, columns, seed=1)
+    model.learn_many(pd.DataFrame(x[: WARM_ROWS - 1]), y[: WARM_ROWS - 1])
+    pairs = zip(as_rows(x[WARM_ROWS - 1 :]), y[WARM_ROWS - 1 :].tolist(), strict=True)
+    return np.array([seconds(model.predict_one, row) + seconds(model.learn_one, row, y) for row, y in pairs])[
+        1:
+    ]
+
+
+def against_forest(device: str, name: str, data: str | None, by_row: bool) -> tuple[float, ...]:
+    """Seconds per row of ARF, of `tfmcache evaluate` from its first row on, and of StreamClassifier."""
+    stream = load_stream(name, data, limit=3 * WARM_ROWS)
+    task = task_of(stream)
+    learners = [find_learner("arf").build(task), *[Classifier(task, device=device)] * by_row]
+    forest, *ours = (prequential(learner, stream)["seconds"][WARM_ROWS:].mean() for learner in learners)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        pd.DataFrame(stream.x).add_prefix("x").assign(y=stream.y).to_csv(
+            path := f"{folder}/s.csv", index=False
+        )
+        return forest, seconds(command.main, [path, "--device", device]) / len(stream.y), *ours
+
+
+def against_loop(device: str, rows: int) -> Iterator[tuple[str, float, float]]:
+    """Seconds per row of a loop and of one call, on a stream whose window is full."""
+    x, y = draw(WARM_ROWS + rows, seed=2)
+    start = SklearnClassifier(device=device).fit(x[: WARM_ROWS - 1], y[: WARM_ROWS - 1])
+    start.partial_fit(x[WARM_ROWS - 1 : WARM_ROWS], y[WARM_ROWS - 1 : WARM_ROWS])  # traces the step
+    x, y = x[WARM_ROWS:], y[WARM_ROWS:].tolist()
+    frame, dicts = pd.DataFrame(x), as_rows(x)
+    adapter, loop, many = map(deepcopy, (start, start.model_, start.model_))
+    learning = sum(seconds(loop.learn_one, *pair) for pair in zip(dicts, y, strict=True))
+    predicting = sum(seconds(loop.predict_proba_one, row) for row in dicts)
+    yield "learn_many", learning / rows, seconds(many.learn_many, frame, y) / rows
+    yield "predict_proba_many", predicting / rows, seconds(many.predict_proba_many, frame) / rows
+    yield "scikit-learn partial_fit", learning / rows, seconds(adapter.partial_fit, x, y) / rows
+    yield "scikit-learn predict_proba", predicting / rows, seconds(adapter.predict_proba, x) / rows
+
+
+def ratios(device: str, data: str | None = None) -> Table:
+    """Milliseconds per row of two paths in one run, refreshes and the long memory's updates included."""
+
+    def line(path: str, first: float, second: float) -> dict[str, Any]:
+        return {"first / second": path, "first": 1e3 * first, "second": 1e3 * second, "ratio": first / second}
+
+    by_row, wider = FOREST_STREAMS if data else GENERATED_STREAMS
+    times = {name: against_forest(device, name, data, name in by_row) for name in (*by_row, *wider)}
+    for name in by_row:
+        yield line(f"ARF / predict_one + learn_one, {name}", *times[name][::2])
+    yield line("ARF / predict_one + learn_one, mean", *np.mean([times[name][::2] for name in by_row], 0))
+    for name, (forest, evaluate, *_) in times.items():
+        yield line(f"ARF / tfmcache evaluate, {name}", forest, evaluate)
+    for rows in (128, 8192):
+        for name, *both in against_loop(device, rows):
+            yield line(f"loop / {name}, {rows} rows", *both)
+    alone, together = (1 / case["rows_per_second"] for case in pool(device, None, cases=[(1, 1), (64, 64)]))
+    yield line("one stream / a pool of 64", alone, together)
+    narrow = row_times(device, 10, 16 * REFRESH_PERIOD)
+    yield line(
+        "1,000 columns / 10 columns", row_times(device, 1000, 2 * REFRESH_PERIOD).mean(), narrow.mean()
+    )
+    yield line("slowest row / median row", narrow.max(), np.median(narrow))
+
+
 PARTS: dict[str, Callable[[str], Table]] = {
-    part.__name__: part for part in (million, floor, startup, pool, replay, sizes)
+    part.__name__: part for part in (million, floor, startup, pool, replay, sizes, ratios)
 }
 
 
@@ -180,12 +261,16 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(prog="benchmarks/paths.py", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--data", metavar="FOLDER", help="the studies' streams for `ratios` (default: generated ones)"
+    )
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(unknown)}")
     print(describe_hardware(pick_device(options.device)))
     for name in options.parts or PARTS:
-        table = pd.DataFrame(PARTS[name](options.device))
+        part = partial(ratios, data=options.data) if name == "ratios" else PARTS[name]
+        table = pd.DataFrame(part(options.device))
         print(f"\n{name}: {PARTS[name].__doc__}\n{table.round(3).to_string(index=False)}", flush=True)
 
 

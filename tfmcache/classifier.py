@@ -22,14 +22,14 @@ STREAM = 0  # the name of the pool's only stream
 
 
 class StreamClassifier(base.Classifier):
-    """A pretrained tabular model that learns a stream in its cache, with no gradient steps.
+    """A pretrained tabular model that learns a stream in its cache and its long memory.
 
     Parameters
     ----------
     checkpoint
         A shipped checkpoint's name or a file's path. By default, the shipped model.
     budget
-        How many rows the cache holds. By default, and at most, the model's window.
+        How many rows are stored, 65,536 by default. At or below the window there is no long memory.
     delay
         How many other rows are predicted before a row's label arrives. By default it is worked out.
     device
