@@ -26,7 +26,8 @@ from tfmcache.server.folder import prepare_folder
 from tfmcache.server.residents import is_long
 from tfmcache.server.settings import MAX_BATCH, Settings
 from tfmcache.server.shard import Shard
-from tfmcache.serving.onnx_runtime import EAGER_ROWS, TILE
+from tfmcache.serving.bank import FIRST_EAGER_ROWS
+from tfmcache.serving.onnx_runtime import TILE
 from tfmcache.serving.pool import StreamPool
 from tfmcache.tracking import describe_hardware
 
@@ -105,7 +106,7 @@ def warm_pool(budget: int | None) -> StreamPool:
     names = range(TILE + 1)
     for name in names:
         pool.open(name)
-    for x, y in draw(0, EAGER_ROWS + 1):
+    for x, y in draw(0, FIRST_EAGER_ROWS + 1):
         pool.learn(names, [x] * len(names), [y] * len(names))
     for name in names:
         pool.close(name)
@@ -351,7 +352,7 @@ async def measure_streams(args: argparse.Namespace) -> Figures:
 async def measure_heavy(args: argparse.Namespace) -> Figures:
     """How long another stream and /health wait beside one wide batch, and beside its replay after a kill."""
     warm_pool(args.budget)
-    rng, light = np.random.default_rng(0), draw(0, EAGER_ROWS + 2)
+    rng, light = np.random.default_rng(0), draw(0, FIRST_EAGER_ROWS + 2)
     rows = rng.normal(size=(args.heavy_rows, args.heavy_columns)).round(4).tolist()
     wide = [operation("learn", 1, features=dict(enumerate(row)), label=row[0] > 0) for row in rows]
     query = operation("predict", 0, features=light[0][0], keep=False)
