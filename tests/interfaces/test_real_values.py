@@ -180,8 +180,11 @@ def three_columns(transform=lambda value: value, order=(0, 1, 2)):
 @settings(max_examples=5)
 @given(st.integers(-30, 30), st.floats(-1e6, 1e6))
 def test_rescaling_and_shifting_a_column_changes_nothing(exponent, shift):
-    moved = answers(three_columns(lambda value: (value + shift) * 10.0**exponent))
-    for answer, expected in zip(moved, answers(three_columns()), strict=True):
+    rows = three_columns(lambda value: (value + shift) * 10.0**exponent)
+    # Whole numbers may be identifiers, so the long memory also tallies them.
+    budget = 2048 if all(x[0] % 1 == 0 and abs(x[0]) <= 2.0**64 for x, _ in rows) else None
+    moved, plain = (answers(each, StreamClassifier(budget=budget)) for each in (rows, three_columns()))
+    for answer, expected in zip(moved, plain, strict=True):
         assert answer == pytest.approx(expected, abs=1e-3)
 
 

@@ -238,8 +238,8 @@ class StreamPool:
     def _adopt(self, name: Hashable, draft: PooledStream, examples: list[Example]) -> None:
         """An interrupt takes effect before all of the examples or after them."""
         if examples:
-            tasks = [chunks.learn(self.banks, examples), partial(vars(self[name]).update, vars(draft))]
-            self.banks.run(lambda: tasks)
+            store, stream = chunks.learn(self.banks, examples), self[name]
+            self.banks.run(lambda: [store, lambda: vars(stream).update(vars(draft))])
 
     def snapshot(self, name: Hashable, **extra: Any) -> bytes:
         """The stream as a safetensors file, with any extra JSON values in its header."""

@@ -143,7 +143,7 @@ def _log_shares(totals: np.ndarray) -> np.ndarray:
 
 def _tokens_of(x: np.ndarray, given: Tokens, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Row numbers and tokens: the given ones, and one for each other cell of these columns."""
-    usable = np.isfinite(x)
+    usable = np.abs(x) <= 2.0**64  # no identifier is longer
     given = () if given is None else given
     rows = np.array([row for row, tokens in enumerate(given) for _ in tokens], np.int64)
     tokens = np.array([token for tokens in given for token in tokens], np.int64)
