@@ -13,6 +13,7 @@ from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream.layers import Axis, Named
 
 CLASS_GROUPS = 8  # more classes are folded together, which bounds the tables
+INDEX_CELLS = 1 << 21  # counted in one call, which bounds the working memory of wide rows
 BIN_EDGE = 0.5137  # not one half, to keep common tied ranks away from a bin's edge
 SEGMENT_ENDS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792)  # ages; the last is open
 SEGMENTS = len(SEGMENT_ENDS) + 1
@@ -57,9 +58,12 @@ class Binned(NamedTuple):
         tables, stride = keys.shape[-1], columns * self.bins * self.groups
         column_bin = torch.arange(columns, device=keys.device) * self.bins + self.bin
         cell = column_bin * self.groups + self.group[..., None]
-        index = (keys.mT.contiguous() * stride)[..., None] + cell[:, None]  # so that it flattens with no copy
-        weight = (self.present * weights[..., None]).flatten(1)[:, None].expand(-1, tables, -1)
-        counts = weights.new_zeros(streams, tables, size * stride).scatter_add_(2, index.flatten(2), weight)
+        weight = (self.present * weights[..., None]).flatten(1)[:, None]
+        counts, step = weights.new_zeros(streams, tables, size * stride), max(INDEX_CELLS // cell.numel(), 1)
+        starts = keys.mT.contiguous() * stride  # so that the index flattens with no copy
+        for part in (slice(first, first + step) for first in range(0, tables, step)):
+            index = (starts[:, part, :, None] + cell[:, None]).flatten(2)
+            counts[:, part].scatter_add_(2, index, weight.expand_as(index))
         return counts.view(streams, tables, size, columns, self.bins, self.groups)
 
 
