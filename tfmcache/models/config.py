@@ -60,6 +60,7 @@ class NanoTabStreamConfig:
     corrected_votes: bool = True  # each head corrects a fit by its local error
     recall: bool = False  # a long memory, whose answers are experts too
     recalled_votes: bool = False  # the heads compare rows by its answer, and correct it; needs recall
+    hedge: bool = True  # leans on its linear expert while that pays over the whole window; needs recall
     class_shares: bool = True  # the classes' shares of the window, as an expert
     records: bool = True  # the experts' recent scores
     late_records: bool = False  # with late labels, score the answers that were given at the time

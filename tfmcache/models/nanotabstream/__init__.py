@@ -87,6 +87,8 @@ class NanoTabStream(Model):
             fields["surprises"] = records.field(stages, self.fits, rows)
         if stages.records:
             fields["records"] = records.field(stages, self.mixer.scores, rows)
+        if stages.recall and stages.hedge:
+            fields["hedges"] = Field(rows, {"gain": 1}, as_predicted=stages.late_records)
         # What `refresh` needs of each row and does not find in the long ring.
         history = {"linear": columns * (stages.linear_fit or not self.keys_hold_bins)}
         history |= dict.fromkeys(["step", "deviation"], columns * (stages.temporal_fit and stages.changes))
@@ -130,9 +132,8 @@ class NanoTabStream(Model):
                 return logits
 
             # 5. Let the long memory speak for what the window cannot.
-            return recall.heed_dissent(
-                recall.restore_classes(logits, is_held, gates["restore"][:, :, 0], rows), rows
-            )
+            logits = recall.restore_classes(logits, is_held, gates["restore"][:, :, 0], rows)
+            return recall.heed_dissent(recall.hedge(logits, rows, memory) if stages.hedge else logits, rows)
 
     def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         if not self.stages.late_records:
