@@ -1,24 +1,25 @@
 # The shipped checkpoint: python train.py config=configs/default.yaml
+# It gives window-only a long memory. Only the mixer trains: see checkpoints/README.md.
 model: nanotabstream
 mask: sliding
 window: 2048
 absence: true
-nanotabstream:
-  recall: true
-  recalled_votes: true
-  late_records: true
-  break_ties: true
-  key_bins: false
-  row_width: 128
+nanotabstream: {recall: true, late_records: true, break_ties: true, binned_columns: 256}
+long_memory: {most_decay: 3.0}
 prior:
-  class_shares: [0.47, 0.16, 0.15, 0.09, 0.05, 0.04, 0.04]
-  rare_share: 0.2
-  identifier_share: 0.15
-  in_turn_share: 0.25
+  class_shares: [0.5, 0.17, 0.15, 0.08, 0.04, 0.03, 0.03]
+  rare_share: 0.15
+  identifier_share: 0.1
+  in_turn_share: 0.03
   turnover_share: 0.1
+  sorted_share: 0.03
+  memory_share: 0.6
+  longest: 12000
 init: window-only
-rows: 383
-lr: 5.0e-3
+frozen: [summary, heads]
+batch: 6
+rows: 383  # one short of a refresh, which no scored row would use
+rare_weight: 6
+lr: 1.5e-3
 warmup_steps: 20
-batch: 48
-steps: 1100
+steps: 2600

@@ -13,7 +13,7 @@ from tfmcache.models.nanotabstream.regression import fit_softmax
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.stream import CachedStream
 
-SWITCHES = [field.name for field in fields(NanoTabStreamConfig) if field.default is True]
+SWITCHES = [f.name for f in fields(NanoTabStreamConfig) if f.default is True and f.name != "hedge"]
 # What each switch removes from the state: a field, or a part of one. The others hold weights only.
 REMOVES = {
     "changes": {"lags/squares", "recent_keys/step", "history/deviation", "coefficients/step"},
@@ -79,6 +79,13 @@ def test_a_stage_that_is_off_leaves_no_state_and_no_weights(switch):
     full, reduced = model_with(), model_with(**{switch: False})
     assert REMOVES.get(switch, set()) <= state_names(full) - state_names(reduced)
     assert sum(p.numel() for p in reduced.parameters()) < sum(p.numel() for p in full.parameters())
+
+
+def test_the_stages_of_the_long_memory_leave_no_state_when_off():
+    full = state_names(model_with(recall=True, recalled_votes=True))
+    assert "hedges" in full - state_names(model_with(recall=True, recalled_votes=True, hedge=False))
+    assert {"long_keys/concept", "recent_values/concept"} <= full - state_names(model_with(recall=True))
+    assert state_names(model_with(recalled_votes=True)) == state_names(model_with())
 
 
 def test_a_model_with_no_expert_is_refused():

@@ -81,7 +81,7 @@ def test_a_traced_graph_is_kept_on_disk_and_a_damaged_one_replaced(tiny_checkpoi
     assert graph and load(*arguments) == graph
 
 
-@pytest.mark.parametrize(("rows", "columns", "most"), [(10, 10, 50_000), (1, 1000, 5_000_000)])
+@pytest.mark.parametrize(("rows", "columns", "most"), [(10, 10, 55_000), (1, 1000, 5_000_000)])
 def test_a_young_stream_is_small(rows, columns, most):
     pool = StreamPool()
     pool.open("a")

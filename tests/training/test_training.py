@@ -214,9 +214,13 @@ def test_a_mistake_is_named(argument, message):
 
 
 def test_the_recipe_is_the_one_that_made_the_shipped_checkpoint():
-    recipe, used = load_config([f"config={ROOT}/configs/default.yaml"]), load_checkpoint().training["config"]
-    for key in ("model", "mask", "window", "steps", "batch", "lr", "optimizer", "seed", "warmup_steps"):
-        assert getattr(recipe, key) == used[key]
+    recipe, training = (
+        asdict(load_config([f"config={ROOT}/configs/default.yaml"])),
+        load_checkpoint().training,
+    )
+    for key in ("model", "mask", "window", "batch", "lr", "seed", "init", "frozen", "prior", "long_memory"):
+        assert recipe[key] == training["config"][key]
+    assert recipe["steps"] == training["metrics"]["step"]
 
 
 @pytest.mark.parametrize("name", ["nanotabpfn", "nanotabicl", "nanotabpfn-causal"])
