@@ -34,7 +34,7 @@ def assert_alike(pool, rows):
 
 @pytest.mark.parametrize(
     ("kind", "count"),
-    [("default", 900), ("window-only", 700), ("nanotabpfn", 200), ("nanotabicl", 200), ("sinks", 200)],
+    [("default", 2900), ("window-only", 700), ("nanotabpfn", 200), ("nanotabicl", 200), ("sinks", 200)],
 )
 def test_a_warm_start_and_test_then_train_batches_match_the_loop(tiny_checkpoint, kind, count):
     options = {"mask": kind, "late_records": True} if kind == "sinks" else {"model": kind}

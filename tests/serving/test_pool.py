@@ -81,8 +81,9 @@ def test_a_traced_graph_is_kept_on_disk_and_a_damaged_one_replaced(tiny_checkpoi
     assert graph and load(*arguments) == graph
 
 
-@pytest.mark.parametrize(("rows", "columns", "most"), [(10, 10, 55_000), (1, 1000, 5_000_000)])
+@pytest.mark.parametrize(("rows", "columns", "most"), [(10, 10, 70_000), (1, 1000, 5_000_000)])
 def test_a_young_stream_is_small(rows, columns, most):
+    """Ten thousand of the first must fit in 1 GB beside a process of 300 MB."""
     pool = StreamPool()
     pool.open("a")
     pool.learn(["a"] * rows, [dict.fromkeys(range(columns), float(row)) for row in range(rows)], [0] * rows)

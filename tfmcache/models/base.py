@@ -74,10 +74,6 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
-    def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
-        """Write the exact entries of rows that were predicted earlier. The late rings may be left out."""
-        self(cells, labels, gap, memory)
-
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Fill the rings with rows whose predictions are not needed, as cheaply as the family allows."""
         self(cells, labels, gap, memory)

@@ -36,7 +36,7 @@ def advance(
             answer = model(cells[:, block], labels[:, block], no_gap, memory)
             logits.append(answer if model.binds_labels_late else model(cells[:, block], None, no_gap, memory))
         else:
-            model.encode(cells[:, block], labels[:, block], no_gap, memory)
+            model(cells[:, block], labels[:, block], no_gap, memory)
             if len((asked := queries.within(block)).position):
                 memory.move_to(asked)
                 logits.append(model(asked.rows, None, asked.gap, memory))

@@ -95,9 +95,9 @@ def _encode(bank: Bank, stream: Cache, state: State, block: Sequence[Example], i
     memory.given = {name: setup.tensor(entries[:, part]) for name, part in bank.late.items()}
 
     cells, _ = scaling.scale_and_learn(setup.tensor(x), state)
-    encode = model.skim if is_skimmed else model.encode if was_asked.all() else model
+    encode = model.skim if is_skimmed else model
     encode(cells, labels, torch.zeros_like(labels[:, :1, :1]), memory)
-    for name in bank.late:
+    for name in bank.late:  # skimming writes none of these
         memory.write(name, lambda _, name=name: memory.given[name])  # type: ignore[misc]
     memory.commit()
 

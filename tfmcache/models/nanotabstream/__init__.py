@@ -29,9 +29,9 @@ class NanoTabStream(Model):
         self.recalls = stages.recall
         # Of every column, at any width: otherwise a refresh finds them anew, so that padding changes nothing.
         self.keys_hold_bins = stages.long_votes and stages.key_bins and stages.binned_columns >= MAX_COLUMNS
-        self.settling_rows = 2 * max(
-            stages.horizons, default=0
-        )  # the surprises, then the records that read them
+        # The surprises, then the records that read them, then the hedge's record of the mixer.
+        hedged = self.mask.default_budget * (stages.recall and stages.hedge)
+        self.settling_rows = 2 * max(stages.horizons, default=0) + hedged
         self.fits = list(fits.terms(stages))
         self.is_surprised = stages.surprise and bool(self.fits)
         experts: dict[str, Axis] = {
@@ -87,6 +87,8 @@ class NanoTabStream(Model):
             fields["surprises"] = records.field(stages, self.fits, rows)
         if stages.records:
             fields["records"] = records.field(stages, self.mixer.scores, rows)
+            if stages.late_records:
+                fields["given_records"] = records.field(stages, self.mixer.scores, rows, as_predicted=True)
         if stages.recall and stages.hedge:
             fields["hedges"] = Field(rows, {"gain": 1}, as_predicted=stages.late_records)
         # What `refresh` needs of each row and does not find in the long ring.
@@ -126,23 +128,23 @@ class NanoTabStream(Model):
                 answers["class_shares"] = shares.expand(-1, count, -1)[:, :, None]
 
             # 4. Mix the answers into logits (streams, rows, classes).
-            logits, gates = self.mixer(rows | answers, rows | inputs, kernels, memory)
+            timely = records.timeliness(gap) if stages.late_records else None
+            logits, gates = self.mixer(rows | answers, rows | inputs, kernels, timely, memory)
             logits = torch.where(is_held := counts > 0, logits, UNSEEN_LOGIT)
             if not stages.recall:
                 return logits
 
             # 5. Let the long memory speak for what the window cannot.
             logits = recall.restore_classes(logits, is_held, gates["restore"][:, :, 0], rows)
-            return recall.heed_dissent(recall.hedge(logits, rows, memory) if stages.hedge else logits, rows)
-
-    def encode(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
-        if not self.stages.late_records:
-            return super().encode(cells, labels, gap, memory)
-        self._write(cells, memory, None)
+            if stages.hedge:
+                logits = recall.hedge(logits, rows, timely, memory)
+            return recall.heed_dissent(logits, rows)
 
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Leaves no record of the experts; the next refresh supplies the regressions' fits."""
-        self._write(cells, memory, labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1]))
+        fitted = labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1])
+        with torch.autocast(cells.device.type, enabled=False):
+            self._describe(cells, self._fields(memory.state), memory, fitted)
 
     def refresh(self, state: State) -> State:
         """Summarise the long ring, and rewrite what depends on that in the keys and values."""
@@ -175,10 +177,6 @@ class NanoTabStream(Model):
             classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
             self._layouts[key] = self.layout(columns, classes, rows)
         return self._layouts[key]
-
-    def _write(self, cells: Tensor, memory: Memory, fitted: Tensor | None) -> None:
-        with torch.autocast(cells.device.type, enabled=False):
-            self._describe(cells, self._fields(memory.state), memory, fitted)
 
     def _describe(
         self, cells: Tensor, fields: Layout, memory: Memory, fitted: Tensor | None = None

@@ -59,7 +59,7 @@ class Mixer(nn.Module):
             self.gates.bias.zero_()
 
     def forward(
-        self, groups: Named, inputs: Named, kernels: Tensor | None, memory: Memory
+        self, groups: Named, inputs: Named, kernels: Tensor | None, timely: Tensor | None, memory: Memory
     ) -> tuple[Tensor, Named]:
         """Logits (streams, rows, classes) and gates, from answers (streams, rows, experts, classes)."""
         config, experts = self.config, sum(self.experts.values())
@@ -73,7 +73,7 @@ class Mixer(nn.Module):
 
         inputs = inputs | {"certainty": certainty}
         if config.records and kernels is not None:
-            record = records.read_record("records", scores, kernels, answers.shape[1], memory)
+            record = records.read_record("records", scores, kernels, answers.shape[1], memory, timely)
             inputs["records"] = record.flatten(2)
         gates = split(
             self.gates(self.embed(inputs))[:, :, None], self.gate_widths

@@ -38,7 +38,7 @@ def restore_classes(logits: Tensor, is_held: Tensor, gate: Tensor, rows: Named) 
     )
 
 
-def hedge(logits: Tensor, rows: Named, memory: Memory) -> Tensor:
+def hedge(logits: Tensor, rows: Named, timely: Tensor | None, memory: Memory) -> Tensor:
     """The mixer's records hold two or three rows of a rare class, too few to choose an expert by.
 
     So this leans towards the linear expert, which rare classes favour, while that pays over the whole window.
@@ -48,8 +48,8 @@ def hedge(logits: Tensor, rows: Named, memory: Memory) -> Tensor:
     shift = torch.where(logits > UNSEEN_LOGIT, ((linear + HEDGE_FLOOR).log() - own) * reach, 0.0)
     gains = ((own + shift).softmax(-1) + HEDGE_FLOOR) / (own.exp() + HEDGE_FLOOR)
     past = memory.read("hedges", lambda labels: (labels * gains.detach().log()).sum(-1, keepdim=True))
-    gained = memory.ages("hedges").sign() @ past
-    return logits + shift * (gained * HEDGE_RATE + HEDGE_START).sigmoid()
+    weight = (memory.ages("hedges").sign() @ past * HEDGE_RATE + HEDGE_START).sigmoid()
+    return logits + shift * (weight if timely is None else weight * timely)
 
 
 def heed_dissent(logits: Tensor, rows: Named) -> Tensor:
