@@ -30,8 +30,8 @@ class DatapointAttention(nn.Module):
             key.copy_(nn.init.orthogonal_(query))
             self.output.weight.copy_(nn.init.orthogonal_(value).T)
 
-    def layout(self, tracks: int, capacity: int) -> Layout:
-        field = Field(capacity, (self.head_width,), lead=(tracks, self.heads))
+    def layout(self, tracks: int, rows: int) -> Layout:
+        field = Field(rows, (self.head_width,), lead=(tracks, self.heads))
         return {self.keys: field, self.values: field}
 
     def scale_queries(self, queries: Tensor, memory: Memory) -> Tensor:

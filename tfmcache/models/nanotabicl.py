@@ -114,10 +114,10 @@ class NanoTabICL(TwoPassModel):
     def tracks(self, attention: DatapointAttention, columns: int) -> int:
         return columns if attention.keys.startswith("column") else 1
 
-    def layout(self, columns: int, classes: int, capacity: int) -> Layout:
+    def layout(self, columns: int, classes: int, rows: int) -> Layout:
         pooled = table(self.size.inducing, (self.size.width,), lead=(columns,))
         induced = {block.name: pooled for block in self.column_blocks if isinstance(block, InducedBlock)}
-        return super().layout(columns, classes, capacity) | induced
+        return super().layout(columns, classes, rows) | induced
 
     def classify(self, z: Tensor, labels: Tensor | None, memory: Memory) -> Tensor:
         columns = torch.arange(z.shape[-1], device=z.device)

@@ -14,10 +14,10 @@ Z_LIMIT = 8.0
 FEW_VALUES, SELDOM = 8, 0.25
 
 
-def layout(columns: int, capacity: int, absence: bool = False) -> Layout:
+def layout(columns: int, rows: int, absence: bool = False) -> Layout:
     stand_in = Field(1, (columns,), dtype=torch.float64, fill=torch.nan, is_ring=False)
     return ({"stand_in": stand_in} if absence else {}) | {
-        "raw": Field(min(WINDOW, capacity), (columns,), dtype=torch.float64, fill=torch.nan),
+        "raw": Field(min(WINDOW, rows), (columns,), dtype=torch.float64, fill=torch.nan),
         "centre": table(1, (columns,), dtype=torch.float64),
         "inverse_scale": table(1, (columns,), dtype=torch.float64),  # 0 until a column has had a value
         "interval_middle": table(INTERVALS, (columns,), lead=(1,)),
