@@ -32,14 +32,12 @@ def advance(
     late = [] if queries is None else model.late_rings
     for block, is_due in parts:
         memory = ChunkMemory(state, model.mask, labels[:, block], late, _part(recalled, block))
+        answer = model(cells[:, block], labels[:, block], no_gap, memory)
         if queries is None:
-            answer = model(cells[:, block], labels[:, block], no_gap, memory)
             logits.append(answer if model.binds_labels_late else model(cells[:, block], None, no_gap, memory))
-        else:
-            model(cells[:, block], labels[:, block], no_gap, memory)
-            if len((asked := queries.within(block)).position):
-                memory.move_to(asked)
-                logits.append(model(asked.rows, None, asked.gap, memory))
+        elif len((asked := queries.within(block)).position):
+            memory.move_to(asked)
+            logits.append(model(asked.rows, None, asked.gap, memory))
         memory.commit()
         if is_due:
             state |= model.refresh(state)

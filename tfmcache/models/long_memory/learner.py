@@ -13,8 +13,9 @@ from tfmcache.models.long_memory.fast_weights import Batch, FastWeights
 from tfmcache.models.long_memory.indicators import Indicators
 from tfmcache.models.long_memory.store import LOGIT_UNIT, Store
 from tfmcache.models.long_memory.tallies import Tallies, Tokens
+from tfmcache.models.schedule import REFRESH_PERIOD
 
-BLOCK_ROWS = 128  # share a code; every multiple is a refresh
+BLOCK_ROWS = REFRESH_PERIOD  # share a code, and end on a refresh
 REVIEW_ROWS = 8192  # between reviews of the indicators, once the stream is that long
 REVIEW_SAMPLE = 4096
 
