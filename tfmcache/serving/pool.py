@@ -37,7 +37,17 @@ class PooledStream:
     def tokens(self, row: Features) -> Sequence[int]:
         return self.encoder.tokens(row) if self.cache.memory.budget else ()
 
+    def own_copy(self, row: Any) -> dict[Any, Any]:
+        if type(row) is not dict:
+            if not hasattr(row, "items") or len(features := dict(row.items())) != len(row):
+                raise InputError(
+                    f"a row must map each feature's name to one value, got a {type(row).__name__}"
+                )
+            row = features
+        return self.encoder.thinned(row)
+
     def query(self, row: Features, gap: float | None, keep: bool = True) -> Query:
+        row = self.own_copy(row)
         return Query(self.cache, self.encoder.encode(row), row, gap, keep, self.tokens(row))
 
     def by_label(self, answer: list[float]) -> dict[Any, float]:
@@ -101,7 +111,8 @@ class StreamPool:
         if isinstance(snapshot, bytes | bytearray | memoryview):
             snapshot = read_snapshot(bytes(snapshot))
         if snapshot is None and not relearn:
-            self.streams[name] = PooledStream(RowEncoder(), LabelCodes(), self.banks.new_cache())
+            cache = self.banks.new_cache()
+            self.streams[name] = PooledStream(RowEncoder(cache.memory.budget > 0), LabelCodes(), cache)
             return
         if not isinstance(snapshot, tensorfile.Contents):
             raise InputError(f"expected the bytes of a snapshot, got a {type(snapshot).__name__}")
@@ -149,7 +160,7 @@ class StreamPool:
         streams = [self[name] for name in names]
         queries = [
             stream.query(row, check_gap(gap), kept)
-            for stream, row, gap, kept in zip(streams, map(_as_dict, rows), gaps, keep, strict=True)
+            for stream, row, gap, kept in zip(streams, rows, gaps, keep, strict=True)
         ]
         answers: list[dict[Any, float]] = [{} for _ in queries]
         for bank, members in by_bank(queries):
@@ -169,11 +180,6 @@ class StreamPool:
         errors: dict[int, InputError] = {}
         for index, (name, row, label) in enumerate(zip(names, rows, labels, strict=True)):
             stream, turn = self[name], turns.get(name, 0)
-            try:
-                row = _as_dict(row)
-            except InputError as error:
-                errors[index] = error
-                continue
             if turn == len(rounds):
                 rounds.append([])
             rounds[turn].append((index, stream, row, label))
@@ -196,6 +202,7 @@ class StreamPool:
 
     def _example(self, stream: PooledStream, row: Features, label: Hashable) -> Example:
         """The stream's encoder and labels take the row in, unless it is refused."""
+        row = stream.own_copy(row)
         if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
             self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
         example = Example(stream.cache, stream.encoder.learn(row), row, code, stream.tokens(row))
@@ -213,7 +220,7 @@ class StreamPool:
         stream, checked = self[name], check_gap(gap)
         if _count("row", rows) < chunks.FEWEST_ROWS or not stream.cache.bank:
             return [self.predict([name], [row], [gap])[0] for row in rows]
-        queries = [stream.query(row, checked) for row in map(_as_dict, rows)]
+        queries = [stream.query(row, checked) for row in rows]
         return [stream.by_label(answer) for answer in chunks.predict(stream.cache.bank, queries)]
 
     def learn_many(self, name: Hashable, rows: Sequence[Features], labels: Sequence[Hashable]) -> None:
@@ -225,7 +232,7 @@ class StreamPool:
             draft, examples = replace(self[name], encoder=deepcopy(self[name].encoder)), []
             for index, (row, label) in part:
                 try:
-                    examples.append(self._example(draft, _as_dict(row), label))
+                    examples.append(self._example(draft, row, label))
                 except InputError as error:
                     errors[index] = error
                 except Exception:  # of a value's own, which costs the earlier rows nothing
@@ -314,11 +321,3 @@ def _count(kind: str, items: Any) -> int:
     ):
         raise InputError(f"expected a list with a {kind} for each row, got a {type(items).__name__}")
     return len(items)
-
-
-def _as_dict(row: Any) -> dict[Any, Any]:
-    if type(row) is dict:
-        return row.copy()
-    if not hasattr(row, "items") or len(features := dict(row.items())) != len(row):
-        raise InputError(f"a row must map each feature's name to one value, got a {type(row).__name__}")
-    return features

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from numbers import Real
 from operator import itemgetter
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_COLUMNS
+from tfmcache.streams import sparse
 from tfmcache.streams.cells import Cell, Moment, read_value
 from tfmcache.streams.tagged import from_json, to_json
 from tfmcache.streams.tokens import value_tokens
@@ -85,8 +87,11 @@ class RowEncoder:
     [1.0, nan]
     """
 
-    def __init__(self) -> None:
-        self.width = 0
+    may_be_sparse = False  # only where a long memory reads the tokens
+    _streaks: sparse.Streaks | None = None  # of the keys without a column, once the rows are sparse
+
+    def __init__(self, may_be_sparse: bool = False) -> None:
+        self.width, self.may_be_sparse = 0, may_be_sparse
         self._features: dict[Hashable, _Feature] = {}
         self._pick_numbers: Callable[[Any], tuple] | None = None
         self._categories: list[tuple[Hashable, int]] = []  # features that have held one, with its column
@@ -99,12 +104,19 @@ class RowEncoder:
 
     def learn(self, x: Mapping[Any, Any]) -> np.ndarray:
         """The row, (width,), after taking in its new features and categories. An error changes nothing."""
-        if len(x) == self.width and (row := self._plain_row(x)) is not None:
+        if len(x) == self.width and not self._streaks and (row := self._plain_row(x)) is not None:
             return row
-        _check_width(len(x))
-        cells = {key: read_value(value) for key, value in x.items()}
+        cells, streaks = self._with_columns({key: read_value(value) for key, value in x.items()})
+        _check_width(len(cells))
         self._make_room(cells)
+        self._streaks = streaks
         return self._row(cells, learn=True)
+
+    def thinned(self, x: dict[Any, Any]) -> dict[Any, Any]:
+        """A copy of the row, without the zeros that a one-hot encoder lists and that have no column."""
+        if self._streaks is None:
+            return x.copy()
+        return {k: v for k, v in x.items() if type(v) not in _PLAIN_TYPES or v or k in self._features}
 
     def learn_columns(self, columns: Mapping[Any, Column], labelled: np.ndarray) -> Iterator[np.ndarray]:
         """What `learn` gives for the labelled rows and `encode` for the rest, a column at a time.
@@ -121,8 +133,11 @@ class RowEncoder:
             start = stop
 
     def tokens(self, x: Mapping[Any, Any]) -> list[int]:
-        """The row's categories and words, for the long memory's tallies. Changes nothing."""
-        return [token for key, column in self._categories for token in value_tokens(x.get(key), column)]
+        """The row's categories, words and sparse keys, for the long memory's tallies. Changes nothing."""
+        tokens = [token for key, column in self._categories for token in value_tokens(x.get(key), column)]
+        if self._streaks is not None:
+            tokens += sorted(sparse.key_token(key) for key, value in x.items() if _is_set_number(value))
+        return tokens
 
     def column_tokens(self, columns: Mapping[Any, Column], rows: int) -> list[list[int]]:
         """`tokens` for each row of columns that have been learned."""
@@ -133,15 +148,21 @@ class RowEncoder:
     def count_unusable(self, x: Mapping[Any, Any]) -> tuple[int, int]:
         """How many of the row's features were never learned, and how many learned ones have no value."""
         cells = [read_value(value) for key, value in x.items() if key in self._features]
+        if self._streaks is not None:  # numbers are tallied, and to be absent is a value
+            return sum(key not in self._features and not isinstance(x[key], Real) for key in x), 0
         return len(x) - len(cells), len(self._features) - sum(cell == cell for cell in cells)
 
     def state(self) -> dict[str, Any]:
         features = [[to_json(key), asdict(feature)] for key, feature in self._features.items()]
-        return {"width": self.width, "features": features}
+        streaks = None if self._streaks is None else sorted([t, *s] for t, s in self._streaks.items())
+        sparsity = {"may_be_sparse": self.may_be_sparse, "streaks": streaks}
+        return {"width": self.width, "features": features} | sparsity
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        encoder = cls()
+        encoder = cls(state.get("may_be_sparse", False))
+        if (streaks := state.get("streaks")) is not None:
+            encoder._streaks = {token: (value, changes) for token, value, changes in streaks}
         features = {
             from_json(key): _Feature(**saved | {"codes": dict(saved["codes"])})
             for key, saved in state["features"]
@@ -160,6 +181,23 @@ class RowEncoder:
         except (KeyError, OverflowError, ValueError):
             pass
         return None
+
+    def _with_columns(self, cells: dict[Any, Cell]) -> tuple[dict[Any, Cell], sparse.Streaks | None]:
+        """The cells that have a column or are to get one, and the streaks after this row."""
+        known = self._features
+        new = {key: cell for key, cell in cells.items() if key not in known and type(cell) is float}
+        if self._streaks is None:
+            if not (new and self.may_be_sparse):
+                return cells, None
+            filled = sum(cell == cell and cell != 0 for key, cell in cells.items() if key in known)
+            if not sparse.looks_sparse(list(new.values()), filled, self.width):
+                return cells, None
+        streaks = sparse.extended(self._streaks or {}, new)
+        kept = {key: cell for key, cell in cells.items() if key not in new}
+        if due := {token for token, (_, changes) in streaks.items() if changes >= sparse.CHANGES}:
+            keys = sorted((key for key in new if sparse.key_token(key) in due), key=_natural_order)
+            kept |= {key: new[key] for key in keys[: MAX_COLUMNS - self.width]}
+        return kept, streaks
 
     def _row(self, cells: Mapping[Any, Cell], learn: bool) -> np.ndarray:
         row = [math.nan] * self.width
@@ -222,6 +260,11 @@ def _read_column(column: Column) -> np.ndarray | list[Cell]:
     if isinstance(column, np.ndarray) and column.dtype.kind in "fiub":
         return np.where(np.isfinite(column), column.astype(np.float64), np.nan)
     return list(map(read_value, column))
+
+
+def _is_set_number(value: Any) -> bool:
+    """A prediction ignores a feature that was never learned, whatever it holds."""
+    return isinstance(value, Hashable) and sparse.is_set(read_value(value))
 
 
 def _check_width(width: int) -> None:
