@@ -200,3 +200,18 @@ def test_pickling_anywhere_changes_nothing(cut):
     rows, model = three_columns(), StreamClassifier()
     before = answers(rows[:cut], model)
     assert before + answers(rows[cut:], pickle.loads(pickle.dumps(model))) == answers(rows)
+
+
+@pytest.mark.parametrize(("kind", "taken"), [(float, 10), (np.float32, 10), (lambda y: round(y, 1), 20)])
+def test_fractional_labels_soon_point_to_the_regressor(kind, taken):
+    model = StreamClassifier()
+    with pytest.raises(InputError, match="StreamRegressor"):
+        answers([({"x": row}, kind(row + 0.123)) for row in range(50)], model)
+    assert len(model.predict_proba_one({"x": 0})) == taken
+
+
+@pytest.mark.parametrize("levels", [np.arange(40.0), np.arange(0.5, 10.5, 0.5), np.arange(7) / 3])
+def test_whole_floats_and_rating_levels_are_classes(levels):
+    model = StreamClassifier()
+    model.learn_many(pd.DataFrame({"x": levels}), levels)
+    assert list(model.predict_proba_one({"x": 0})) == levels.tolist()

@@ -7,8 +7,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from tfmcache.classifier import STREAM, StreamClassifier
+from tfmcache.classifier import StreamClassifier
 from tfmcache.errors import InputError
+from tfmcache.estimator import STREAM
 from tfmcache.limits import MAX_CLASSES
 from tfmcache.models.checkpoint import Source
 

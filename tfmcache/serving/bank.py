@@ -19,7 +19,7 @@ from tfmcache.serving.host import own_settings, untouched_like
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.onnx_runtime import OnnxRuntime
 from tfmcache.serving.runtimes import CudaGraphRuntime, EagerRuntime, StepFunction
-from tfmcache.serving.setup import Setup, Shape
+from tfmcache.serving.setup import Setup, Shape, pad_columns
 
 CPU_REFRESH_STREAMS = 8  # refreshed in one call, which bounds the working memory
 # Tracing each shape that a stream passes through would cost most of a second. So it is served eagerly at its
@@ -27,7 +27,7 @@ CPU_REFRESH_STREAMS = 8  # refreshed in one call, which bounds the working memor
 FIRST_EAGER_ROWS, SETTLING_ROWS = 32, 16
 
 # A piece of learning that can be repeated after an interrupt. It returns the pieces that must follow it.
-Task = Callable[[], Sequence["Task"] | None]
+Chore = Callable[[], Sequence["Chore"] | None]
 
 
 @dataclass(eq=False)
@@ -69,15 +69,6 @@ class Example(NamedTuple):
     row: Any
     y: int
     tokens: Sequence[int] = ()
-
-
-def stack(items: Sequence[Query | Example], columns: int) -> np.ndarray:
-    if len(items) == 1 and len(items[0].x) == columns:
-        return items[0].x[None].copy()
-    x = np.full((len(items), columns), np.nan)
-    for index, item in enumerate(items):
-        x[index, : len(item.x)] = item.x[:columns]
-    return x
 
 
 def _softmax(logits: list[float]) -> list[float]:
@@ -137,7 +128,7 @@ class Bank:
 
     def predict(self, queries: Sequence[Query]) -> list[list[float]]:
         """Probabilities of each stream's classes so far. Columns not yet learned are ignored."""
-        x = stack(queries, self.shape.columns)
+        x = pad_columns([query.x for query in queries], self.shape.columns)
         gaps = [query.cache.lateness.delay if query.gap is None else query.gap for query in queries]
         logits, *entries = self._predict(queries, x, np.array(gaps, np.float32))
         scores, answers = logits.tolist(), []
@@ -165,10 +156,10 @@ class Bank:
         entry[self.records] = 0 if own.records is None else own.records[min(example.y, len(own.records) - 1)]
         return (key, left, delays), True
 
-    def learn(self, examples: Sequence[Example]) -> list[Task]:
-        """Encodes one row for each of these streams, and returns the task that stores them."""
-        x, caches = stack(examples, self.shape.columns), [example.cache for example in examples]
-        labels = [example.y for example in examples]
+    def learn(self, examples: Sequence[Example]) -> list[Chore]:
+        """Encodes one row for each of these streams, and returns the chore that stores them."""
+        caches, rows, _, labels, _ = zip(*examples, strict=True)
+        x = pad_columns(rows, self.shape.columns)
         if self.setup.model.binds_labels_late:
             known = {
                 i: c.encoded[1]
@@ -203,15 +194,20 @@ class Bank:
             inputs.append(recalled[0] if len(items) == 1 else np.concatenate(recalled))
         return self._run(step.predict, [item.cache for item in items], *inputs)
 
-    def _run(self, function: StepFunction, caches: list[Cache], *arrays: np.ndarray) -> list[np.ndarray]:
+    def _run(self, function: StepFunction, caches: Sequence[Cache], *arrays: np.ndarray) -> list[np.ndarray]:
         slots = [cache.slot for cache in caches]
         if all(cache.written < cache.traced_from for cache in caches) and self.runtime_type is OnnxRuntime:
             return EagerRuntime.run(self.runtime, function, slots, *arrays)
         return self.runtime.run(function, slots, *arrays)
 
     def _commit(
-        self, caches: list[Cache], numbers: list[int], x: np.ndarray, entries: np.ndarray, settled: list[Any]
-    ) -> list[Task]:
+        self,
+        caches: Sequence[Cache],
+        numbers: list[int],
+        x: np.ndarray,
+        entries: np.ndarray,
+        settled: list[Any],
+    ) -> list[Chore]:
         self.runtime.write([cache.slot for cache in caches], numbers, x, entries)
         due = []
         for cache, number, (memory, *outcome) in zip(caches, numbers, settled, strict=True):
@@ -222,7 +218,7 @@ class Bank:
         size = CPU_REFRESH_STREAMS if self.setup.device.type == "cpu" else 256
         return [partial(self._refresh, due[start : start + size]) for start in range(0, len(due), size)]
 
-    def _refresh(self, slots: list[int]) -> list[Task]:
+    def _refresh(self, slots: list[int]) -> list[Chore]:
         chosen = slice(slots[0], slots[0] + 1) if len(slots) == 1 else slots
         with own_settings(self.setup.device):
             state = {name: tensor[chosen] for name, tensor in self.state.items()}

@@ -13,9 +13,9 @@ from tfmcache.models import passes, scaling
 from tfmcache.models.memory import ChunkMemory, Entry
 from tfmcache.models.schedule import REFRESH_PERIOD, blocks
 from tfmcache.models.state import State, empty_state, grow_state
-from tfmcache.serving.bank import Bank, Cache, Example, Query, Task, stack
+from tfmcache.serving.bank import Bank, Cache, Chore, Example, Query
 from tfmcache.serving.host import own_settings
-from tfmcache.serving.setup import softmax
+from tfmcache.serving.setup import pad_columns, softmax
 from tfmcache.serving.stream import Banks
 
 FEWEST_ROWS = 32  # for which a pass in eager torch beats the traced step
@@ -27,7 +27,7 @@ def predict(bank: Bank, queries: Sequence[Query]) -> list[list[float]]:
     gap = stream.lateness.delay if queries[0].gap is None else queries[0].gap
     for start in range(0, len(queries), REFRESH_PERIOD):
         block, recalled, records = queries[start : start + REFRESH_PERIOD], None, None
-        x = stack(block, bank.shape.columns)
+        x = pad_columns([query.x for query in block], bank.shape.columns)
         with own_settings(setup.device):
             if setup.model.recalls:
                 read = stream.memory.read(x, [query.tokens for query in block])
@@ -49,8 +49,8 @@ def predict(bank: Bank, queries: Sequence[Query]) -> list[list[float]]:
     return answers
 
 
-def learn(banks: Banks, examples: Sequence[Example]) -> Task:
-    """Works on a copy of the examples' cache, and returns the task that puts it in its place."""
+def learn(banks: Banks, examples: Sequence[Example]) -> Chore:
+    """Works on a copy of the examples' cache, and returns the chore that puts it in its place."""
     setup, old = banks.setup, examples[0].cache
     new = replace(old, lateness=replace(old.lateness, waiting=old.lateness.waiting.copy()))
     end = old.written + len(examples)
@@ -79,7 +79,8 @@ def learn(banks: Banks, examples: Sequence[Example]) -> Task:
 def _encode(bank: Bank, stream: Cache, state: State, block: Sequence[Example], is_skimmed: bool) -> None:
     """Learn rows that go no further than the next refresh."""
     setup, model, (columns, classes), recalled = bank.setup, bank.setup.model, bank.shape, None
-    x, y = stack(block, columns), np.array([example.y for example in block])
+    x = pad_columns([example.x for example in block], columns)
+    y = np.array([example.y for example in block])
     if model.recalls:
         stream.memory, own, _ = stream.memory.advance(x, [example.tokens for example in block], y, classes)
         recalled = setup.tensor(own)

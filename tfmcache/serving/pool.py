@@ -16,10 +16,10 @@ from tfmcache.models.checkpoint import Source
 from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import State
 from tfmcache.serving import chunks
-from tfmcache.serving.bank import Cache, Example, Query, Task
+from tfmcache.serving.bank import Cache, Chore, Example, Query
 from tfmcache.serving.setup import Setup, check_gap
 from tfmcache.serving.stream import Banks, by_bank, from_arrays, read_lateness, read_memory, to_arrays
-from tfmcache.streams.labels import LabelCodes
+from tfmcache.streams.labels import LabelCodes, refuse_fractions
 from tfmcache.streams.values import RowEncoder
 
 SNAPSHOT_VERSION = 2  # format 1 also stored the rings' empty slots, and no waiting predictions
@@ -72,6 +72,8 @@ def read_snapshot(content: bytes, source: str = "the snapshot") -> tensorfile.Co
 class StreamPool:
     """Each stream gets what it would get alone. Use a pool from one thread at a time."""
 
+    refuses_fractions = True  # off to learn again what an older release accepted
+
     def __init__(
         self,
         checkpoint: Source = None,
@@ -93,7 +95,7 @@ class StreamPool:
         return len(self.streams)
 
     def __getitem__(self, name: Hashable) -> PooledStream:
-        if self.banks.tasks:
+        if self.banks.chores:
             self.banks.finish()
         if name not in self.streams:
             raise InputError(f"no open stream is named {name!r}")
@@ -191,7 +193,7 @@ class StreamPool:
 
     def _learn_round(
         self, batch: list[tuple[int, PooledStream, Features, Hashable]], errors: dict[int, InputError]
-    ) -> list[Task]:
+    ) -> list[Chore]:
         examples = []
         for index, stream, row, label in batch:
             try:
@@ -205,6 +207,8 @@ class StreamPool:
         row = stream.own_copy(row)
         if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
             self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
+            if self.refuses_fractions:
+                refuse_fractions(stream.labels.labels, label)
         example = Example(stream.cache, stream.encoder.learn(row), row, code, stream.tokens(row))
         if is_new:  # in a copy, which an interrupt cannot leave half changed
             labels = LabelCodes()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -67,10 +68,13 @@ def pick_device(name: str | None) -> torch.device:
     return torch.device("cuda", int(match[1] or 0))
 
 
-def pad_columns(x: np.ndarray, columns: int) -> np.ndarray:
-    """float64 (rows, columns), missing where x has no column."""
-    padded = np.full((len(x), columns), np.nan)
-    padded[:, : x.shape[1]] = x
+def pad_columns(rows: np.ndarray | Sequence[np.ndarray], columns: int) -> np.ndarray:
+    """A new float64 array (rows, columns): longer rows are cut, and shorter ones end in missing values."""
+    if len(rows) == 1 and len(rows[0]) == columns:
+        return np.array(rows)
+    padded = np.full((len(rows), columns), np.nan)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row[:columns]
     return padded
 
 

@@ -12,7 +12,7 @@ from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.models.state import State, empty_state, grow_state
-from tfmcache.serving.bank import SETTLING_ROWS, Bank, Cache, Example, Query, Task
+from tfmcache.serving.bank import SETTLING_ROWS, Bank, Cache, Chore, Example, Query
 from tfmcache.serving.host import own_settings
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.runtimes import EagerRuntime
@@ -39,14 +39,14 @@ class Banks:
     def __init__(self, setup: Setup, fast: bool = True) -> None:
         self.setup, self.fast = setup, fast
         self.banks: dict[tuple[Shape, int], Bank] = {}
-        self.tasks: list[Task] = []  # what an interrupt has left undone
-        self.first: Task | None = None
+        self.chores: list[Chore] = []  # what an interrupt has left undone
+        self.first: Chore | None = None
 
-    def run(self, task: Task) -> None:
-        """Do a task and all that follows it. An interrupt takes effect once they are done."""
+    def run(self, chore: Chore) -> None:
+        """Do a chore and all that follows it. An interrupt takes effect once they are done."""
         self.finish()
         try:
-            self.tasks, self.first = [task], task
+            self.chores, self.first = [chore], chore
             self._work()
         except BaseException:
             with suppress(Exception):
@@ -60,22 +60,22 @@ class Banks:
         try:
             self._work()
         except BaseException as error:
-            # A task that fails by itself must not block the streams for good. The first has stored nothing.
-            if isinstance(error, Exception) or self.tasks[:1] == [self.first]:
-                del self.tasks[:1]
+            # A chore that fails by itself must not block the streams for good. The first has stored nothing.
+            if isinstance(error, Exception) or self.chores[:1] == [self.first]:
+                del self.chores[:1]
             raise
 
     def _work(self) -> None:
-        while self.tasks:
-            self.tasks = [*(self.tasks[0]() or ()), *self.tasks[1:]]
+        while self.chores:
+            self.chores = [*(self.chores[0]() or ()), *self.chores[1:]]
 
     def note_unanswered(self, query: Query) -> None:
         """A row that is asked about before the first label also shows how late labels are."""
         if query.keep and (query.gap is None or self.setup.model.late_rings):
             query.cache.lateness.note(row_key(query.row), 0, query.gap, None)
 
-    def learn(self, examples: Sequence[Example]) -> list[Task]:
-        """A task: one row for each cache, and no cache twice."""
+    def learn(self, examples: Sequence[Example]) -> list[Chore]:
+        """A chore: one row for each cache, and no cache twice."""
         for cache, x, _, y, _ in examples:
             bank = cache.bank
             is_cramped = not bank or (not bank.is_full and cache.written + 1 >= bank.rows)
@@ -98,7 +98,7 @@ class Banks:
         cache.columns, cache.classes = columns, classes
 
     def overwrite(self, cache: Cache, new: Cache, state: State) -> None:
-        """A task: the cache takes this state, and what the other keeps on the host."""
+        """A chore: the cache takes this state, and what the other keeps on the host."""
         bank = self._bank(self.setup.shape(new.columns, new.classes), new.written)
         if cache.bank is bank:
             bank.store(slice(cache.slot, cache.slot + 1), state)
