@@ -172,7 +172,7 @@ class Bank:
                 known.update(zip(new, encoded, strict=True))
             entries = np.array([known[index][label] for index, label in enumerate(labels)])
         else:
-            one_hot = np.eye(self.shape.classes, dtype=np.float32)[labels]
+            one_hot = np.eye(self.shape.classes, dtype=np.float32)[list(labels)]
             (entries,) = self._run(step.encode, caches, x, one_hot)
 
         settled = []
