@@ -26,9 +26,8 @@ import tfmcache
 from tfmcache.adapters.sklearn import SklearnClassifier
 from tfmcache.cli import Parser, run_command
 from tfmcache.evaluation import command
-from tfmcache.evaluation.bench.learners import Cached
+from tfmcache.evaluation.bench.learners import Cached, graph_pools_mb, size_mb, working_mb
 from tfmcache.evaluation.bench.measure import time_per_row
-from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, size_mb, working_mb
 from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.learners.cached import Classifier
 from tfmcache.evaluation.learners.registry import find_learner

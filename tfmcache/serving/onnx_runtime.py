@@ -1,5 +1,6 @@
 """The CPU's fast path: ONNX Runtime reads the rings where they lie, and NumPy writes to them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,20 @@ from tfmcache.serving.runtimes import EagerRuntime, StepFunction
 from tfmcache.serving.setup import Setup, Shape
 
 TILE = 8  # streams per call: enough to share the cost of small operations, few enough to stay in cache
+WORTH_A_TILE = 4  # of its streams; fewer go one by one, since copying their rings together costs as much
+
+
+def _tiles(slots: list[int], size: int) -> Iterator[tuple[range, dict[int, int]]]:
+    """The neighbouring slots that each call reads in place, and which of the items each of them serves."""
+    start = 0
+    while start < len(slots):
+        tile, stop = range(first := min(slots[start], size - TILE), first + TILE), start + 1
+        while stop < len(slots) and slots[stop - 1] < slots[stop] < tile.stop:
+            stop += 1
+        if stop - start < WORTH_A_TILE or first < 0:
+            tile, stop = range(slots[start], slots[start] + 1), start + 1
+        yield tile, {slots[item] - tile.start: item for item in range(start, stop)}
+        start = stop
 
 
 class OnnxRuntime(EagerRuntime):
@@ -31,28 +46,22 @@ class OnnxRuntime(EagerRuntime):
                 session.run_with_iobinding(binding)
             return [output.copy() for output in outputs]
 
-        results, start = [], 0
-        while start < len(slots):
-            tile = slice(start, start := start + (TILE if len(slots) - start >= TILE else 1))
-            own, given = slots[tile], {f"arg{index}": array[tile] for index, array in enumerate(arrays)}
-            session, shapes = self.sessions.get((function, len(own))) or self._load(
-                function, len(own), arrays
-            )
+        results = []
+        for tile, items in _tiles(slots, len(self.arrays["written"])):
+            key, own = (function, len(tile)), slice(tile.start, tile.stop)
+            session, shapes = self.sessions.get(key) or self._load(*key, arrays)
             if session is None:
                 return super().run(function, slots, *arrays)
-            # Neighbouring streams are read in place; scattered ones have to be copied together.
-            chosen = slice(own[0], own[-1] + 1) if own == list(range(own[0], own[0] + len(own))) else own
+            chosen = [items.get(place, 0) for place in range(len(tile))]  # a spare stream takes any row
+            given = {f"arg{index}": array[chosen] for index, array in enumerate(arrays)}
             feed = {
-                n: (given[n] if n in given else self.arrays[n][chosen]).reshape(to)
-                for n, to in shapes.items()
+                n: (given[n] if n in given else self.arrays[n][own]).reshape(to) for n, to in shapes.items()
             }
             with flush_denormals():
-                results.append(session.run(None, feed))
+                results.append([output[list(items)] for output in session.run(None, feed)])
         if len(self.arrays["written"]) == len(slots) == 1:
             self._bind(function, given, results[0])
-        return (
-            results[0] if len(results) == 1 else [np.concatenate(part) for part in zip(*results, strict=True)]
-        )
+        return [np.concatenate(part) for part in zip(*results, strict=True)]
 
     def _load(self, function: StepFunction, streams: int, arrays: tuple[np.ndarray, ...]) -> tuple[Any, dict]:
         from tfmcache.serving.export import load_session  # not before the first prediction

@@ -141,9 +141,15 @@ class RowEncoder:
 
     def column_tokens(self, columns: Mapping[Any, Column], rows: int) -> list[list[int]]:
         """`tokens` for each row of columns that have been learned."""
-        texts = {key: columns[key] for key, _ in self._categories if key in columns}
-        each = zip(*texts.values(), strict=True) if texts else [()] * rows
-        return [self.tokens(dict(zip(texts, values, strict=True))) for values in each]
+        tokens: list[list[int]] = [[] for _ in range(rows)]
+        for key, column in self._categories:
+            found: dict[str, tuple[int, ...]] = {}
+            for row, value in zip(tokens, columns.get(key, ()), strict=False):
+                if type(value) is not str:
+                    row += value_tokens(value, column)
+                else:
+                    row += found.get(value) or found.setdefault(value, value_tokens(value, column))
+        return tokens
 
     def count_unusable(self, x: Mapping[Any, Any]) -> tuple[int, int]:
         """How many of the row's features were never learned, and how many learned ones have no value."""
