@@ -10,7 +10,8 @@ from priors.hardships import Hardships
 from tfmcache import StreamClassifier, StreamPool
 from tfmcache.limits import TOKEN_SLOTS
 from tfmcache.models.long_memory.config import LongMemoryConfig
-from tfmcache.models.long_memory.fast_weights import LEARNER, TIMELESS_WEIGHT, FastWeights
+from tfmcache.models.long_memory.fast_weights import LEARNER, FastWeights
+from tfmcache.models.long_memory.links import Classes
 from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.serving.replay import Replay
 from tfmcache.streams.tokens import value_tokens
@@ -91,10 +92,16 @@ def test_the_written_out_gradients_are_those_of_the_loss():
         outputs = np.tensordot(weights.hidden(inputs, LEARNER)[1], output[1:], 1) + output[0]
         coded = np.einsum("rc,rck->rk", codes[blocks], outputs[:, :-1])
         jumps = np.sqrt(np.square(np.diff(codes, axis=0)).sum(1) + 1e-3).sum() / len(codes)
-        deep = entropy(coded + linear) + TIMELESS_WEIGHT * entropy(outputs[:, -1] + linear) + 0.3 * jumps
+        deep = (
+            entropy(coded + linear) + Classes.timeless_weight * entropy(outputs[:, -1] + linear) + 0.3 * jumps
+        )
         return entropy(linear) if name == "linear" else deep
 
-    for name, gradient in weights.gradients(inputs, added, blocks, y, 0.3).items():
+    gradients = {
+        name: 0 * getattr(weights, name)[0] for name in ("first", "second", "output", "linear", "codes")
+    }
+    weights.gradients(inputs, added, blocks, y, 0.3, Classes(), gradients)
+    for name, gradient in gradients.items():
         values = getattr(weights, name)[LEARNER]
         direction, before = random.normal(size=values.shape), loss(name)
         values += 1e-6 * direction

@@ -1,6 +1,6 @@
 """What defines a long memory. It has no pretrained weights, so these values are all there is to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass
@@ -25,3 +25,25 @@ class LongMemoryConfig:
     sparsity: float = 0.04  # an L1 penalty: rules tend to read few columns
     code_smoothness: float = 0.3  # the cost of a jump between the codes of neighbouring blocks
     recent_share: float = 0.3  # of a batch, drawn from the newest rows
+    momentum: float | None = None
+    input_sparsity: float | None = None  # a penalty on the norm of each input's weights, to drop whole inputs
+    # A numeric target needs many small steps to be precise, so it has these in the place of the above.
+    number_width: int = 64
+    number_batch: int = 128
+    number_steps: int = 64
+    number_decay: float = 1.0
+
+    @property
+    def for_numbers(self) -> "LongMemoryConfig":
+        return replace(
+            self,
+            width=self.number_width,
+            batch=self.number_batch,
+            least_steps=self.number_steps // 4,
+            most_steps=self.number_steps,
+            least_decay=self.number_decay,
+            rate=1e-2,
+            momentum=0.9,
+            sparsity=0.0,
+            input_sparsity=0.1,
+        )

@@ -9,15 +9,16 @@ import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty
 from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.links import FLOOR
 from tfmcache.models.long_memory.store import Store
 
 HORIZON = 16  # blocks
 FULL_GAIN = 0.1  # the share of a rival's loss, or errors, that must be saved to earn every step
 NEIGHBOUR_ROWS = 1024
-FLOOR = 1e-3  # under a probability
 TOLERANCE = 0.06  # overconfidence, as a share of the loss, that raises no decay
 START_DECAY, DECAY_RATE = 0.1, 0.5
 LARGEST_SURPRISE = 0.5  # so that the block in which a drift falls counts like any other bad one
+LARGEST_ERROR = 10  # of a number, in units
 
 
 class Effort:
@@ -35,30 +36,42 @@ class Effort:
 
     def judge(self, answers: np.ndarray, store: Store, config: LongMemoryConfig) -> tuple[int, float]:
         """Steps and weight decay, from the answers (rows, read-outs, classes) for the store's newest rows."""
-        rows, rate = len(answers), 1 / HORIZON if self.losses.any() else 1
+        rows = len(answers)
         y, surprises = store.y[-rows:], np.log((1 + FLOOR) / (answers + FLOOR))
         losses = surprises[np.arange(rows), :, y].sum(0) + FLOOR
-        guesses = [
-            answers[:, 0].argmax(1),
-            np.roll(store.y[-rows - 1 :], 1)[-rows:],
-            _nearest_labels(store, rows),
-        ]
-        self.losses = self.losses + rate * (losses - self.losses)
-        self.errors = self.errors + rate * ((np.array(guesses) != y).sum(1, np.float32) - self.errors)
-
+        guesses = np.array([answers[:, 0].argmax(1), *_simple_guesses(store, rows)])
+        steps = self._steps(losses, (guesses != y).sum(1, np.float32), config)
         overconfidence = (losses[0] - (answers * surprises)[:, 0].sum()) / self.losses[0] - TOLERANCE
         change = np.exp(DECAY_RATE * overconfidence.clip(-LARGEST_SURPRISE, LARGEST_SURPRISE))
         self.decay = np.clip(self.decay * change, config.least_decay, config.most_decay)
+        return steps, float(self.decay)
+
+    def judge_numbers(
+        self, answers: np.ndarray, store: Store, unit: float, config: LongMemoryConfig
+    ) -> tuple[int, float]:
+        """The same for estimates (rows, read-outs), by their squared errors in this unit."""
+        guesses = np.concatenate([answers.T, _simple_guesses(store, len(answers))])
+        squares = np.square((guesses - store.y[-len(answers) :]) / (unit or 1))
+        losses = np.fmin(squares, LARGEST_ERROR**2).sum(1, np.float32) + FLOOR
+        self.decay = np.array(config.least_decay)
+        return self._steps(losses[:3], losses[[0, 3, 4]], config), float(self.decay)
+
+    def _steps(self, losses: np.ndarray, errors: np.ndarray, config: LongMemoryConfig) -> int:
+        rate = 1 / HORIZON if self.losses.any() else 1
+        self.losses = self.losses + rate * (losses - self.losses)
+        self.errors = self.errors + rate * (errors - self.errors)
         # A network that only draws level with the window's simplest guess is still catching up.
         behind = self.errors[0] / (self.errors[1:].min() + 1) - 2 * FULL_GAIN
         earned = np.clip((1 - max(self.losses[0] / self.losses[-1], behind)) / FULL_GAIN, 0, 1)
-        return round(config.least_steps + (config.most_steps - config.least_steps) * earned), float(
-            self.decay
-        )
+        return round(config.least_steps + (config.most_steps - config.least_steps) * earned)
+
+
+def _simple_guesses(store: Store, rows: int) -> list[np.ndarray]:
+    """For each of the newest rows, the last label, and that of the nearest row before them all."""
+    return [np.roll(store.y[-rows - 1 :], 1)[-rows:], _nearest_labels(store, rows)]
 
 
 def _nearest_labels(store: Store, rows: int) -> np.ndarray:
-    """For each of the newest rows, the label of the nearest row before them."""
     x, y = (
         np.nan_to_num(store.x[:, -NEIGHBOUR_ROWS - rows :], posinf=0, neginf=0),
         store.y[-NEIGHBOUR_ROWS - rows :],

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty, grown, softmax
 from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.links import Link
 
 LAYERS = ("first", "second", "output", "linear")  # each is (3, inputs + 1, ...), with its bias in row 0
 LEARNER, SQUARES, AVERAGE = range(
@@ -18,18 +19,20 @@ LEARNER, SQUARES, AVERAGE = range(
 )  # the weights being trained, RMSprop's state, and the weights that answer
 SQUARES_RATE = 1e-3
 AVERAGE_RATES = {"first": 0.25, "second": 0.25, "output": 0.25, "linear": 0.1}  # per block
-TIMELESS_WEIGHT = 0.25  # in the loss
+AVERAGE_PERIOD, AVERAGE_STEPS = 4, 128  # with momentum the weights swing, so they are averaged by steps
 LOYALTY = 2.0  # nats in favour of the previous block's code
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # inputs, added logits, blocks, labels
 
 
 class FastWeights:
+    velocity = empty(0)  # of all layers in a row, while there is momentum
+
     def __init__(self) -> None:
         self.first, self.second, self.linear = empty(3, 0, 0), empty(3, 0, 0), empty(3, 0, 0)
         self.output = empty(3, 0, 0, 0)  # (3, width + 1, code width + 1, classes)
         self.codes = empty(2, 0, 0)  # (LEARNER or SQUARES, blocks, code width)
-        self.steps = np.zeros((), np.int64)
+        self.steps, self.velocity = np.zeros((), np.int64), empty(0)
         self.read_outs = empty(0, 0, 0)  # for the concepts that a row can choose from
 
     def make_room(self, inputs: int, classes: int, config: LongMemoryConfig) -> None:
@@ -66,20 +69,33 @@ class FastWeights:
         output = self.output[AVERAGE]
         return np.concatenate([codes @ output[:, :-1], output[:, -1:]], 1)
 
+    def outputs(self, inputs: np.ndarray, read_outs: np.ndarray) -> np.ndarray:
+        """(rows, read-outs, classes)."""
+        return _affine(self.hidden(inputs)[1], read_outs).reshape(len(inputs), *read_outs.shape[1:])
+
+    def own_outputs(self, inputs: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        """(2, rows): the first half of the inputs under its blocks' codes, and the second under none.
+
+        Blocks count back from the newest, which is 0.
+        """
+        coded, timeless = self.outputs(inputs, self.output[AVERAGE]).reshape(2, len(blocks), -1)
+        codes = self.codes[LEARNER][::-1].take(blocks, 0, mode="clip")
+        return np.stack([np.einsum("rc,rc->r", coded[:, :-1], codes), timeless[:, -1]])
+
     def logits(self, inputs: np.ndarray, read_outs: np.ndarray) -> np.ndarray:
         """(rows, read-outs + 1, classes); the last is the linear path's."""
-        deep = _affine(self.hidden(inputs)[1], read_outs).reshape(len(inputs), *read_outs.shape[1:])
         linear = _affine(inputs, self.linear[AVERAGE])[:, None]
-        return np.concatenate([deep + linear, linear], 1)
+        return np.concatenate([self.outputs(inputs, read_outs) + linear, linear], 1)
 
-    def add_block(self, inputs: np.ndarray, added: np.ndarray, y: np.ndarray, blocks: int) -> None:
+    def add_block(
+        self, inputs: np.ndarray, added: np.ndarray, y: np.ndarray, blocks: int, link: Link
+    ) -> None:
         """A new block starts from the stored codes that explain it best. Only the newest `blocks` stay."""
         codes = self.codes[LEARNER]
-        outputs = _affine(self.hidden(inputs)[1], self.output[AVERAGE]).reshape(len(y), -1, added.shape[1])
+        outputs = self.outputs(inputs, self.output[AVERAGE])
         added = added + _affine(inputs, self.linear[AVERAGE])
         logits = outputs[:, :-1].transpose(0, 2, 1) @ codes.T + added[..., None]  # (rows, classes, codes)
-        weights = np.exp(logits - logits.max(1, keepdims=True))
-        fit = np.log(weights[np.arange(len(y)), y] / weights.sum(1) + 1e-3).sum(0)
+        fit = link.fit(logits, y)
         fit[-1] += LOYALTY
         newest = np.stack([softmax(fit) @ codes, self.codes[SQUARES, -1]])
         self.codes = np.concatenate([self.codes, newest[:, None]], 1)[:, -blocks:]
@@ -96,60 +112,103 @@ class FastWeights:
         centres = (members @ codes + 1e-3 * codes[-1]) / (members.sum(1, keepdims=True) + 1e-3)
         return np.concatenate([codes[-1:], centres], dtype=np.float32)
 
-    def train(self, batches: Iterable[Batch], decay: float, config: LongMemoryConfig) -> None:
+    def train(self, batches: Iterable[Batch], decay: float, config: LongMemoryConfig, link: Link) -> None:
+        # All weights lie in one row, so that a step is a few calls. The layers become views of it.
+        names = (*LAYERS, "codes")
+        ends = np.cumsum([getattr(self, name)[0].size for name in names]).tolist()
+        parts = {name: slice(start, end) for name, start, end in zip(names, [0, *ends], ends, strict=False)}
+        state, (gradient, scratch) = empty(3, ends[-1]), np.empty((2, ends[-1]), np.float32)
+        gradients = {}
+        for name, part in parts.items():
+            old = getattr(self, name)
+            state[: len(old), part] = old.reshape(len(old), -1)
+            setattr(self, name, state[: len(old), part].reshape(old.shape))
+            gradients[name] = gradient[part].reshape(old.shape[1:])
+        (weights, squares, average), hidden, deep, layers = state, *map(slice, ends[1:4])
+        rates = [
+            (deep, config.rate),
+            (parts["linear"], config.linear_rate),
+            (parts["codes"], config.code_rate),
+        ]
+        if config.momentum:
+            self.velocity = self.velocity.copy() if len(self.velocity) == ends[3] else empty(ends[3])
+
         for batch in batches:
-            gradients = self.gradients(*batch, config.code_smoothness)
+            self.gradients(*batch, config.code_smoothness, link, gradients)
             self.steps = self.steps + 1
-            warmed = (1 - (1 - SQUARES_RATE) ** int(self.steps)) ** 0.5
-            rates = {"linear": config.linear_rate, "codes": config.code_rate}
-            for name, gradient in gradients.items():
-                weights, squares = getattr(self, name)[:AVERAGE]
-                rate, gradient = rates.get(name, config.rate), gradient.reshape(weights.shape)
-                squares += SQUARES_RATE * (gradient * gradient - squares)
-                weights -= gradient / (np.sqrt(squares) + 1e-8) * (rate * warmed)
-                if name not in rates:
-                    weights *= 1 - rate * decay
-                if name in ("first", "second"):
-                    weights -= weights.clip(-rate * config.sparsity, rate * config.sparsity)
-        for name in LAYERS:
+            steps = int(self.steps)
+            np.multiply(gradient, gradient, out=scratch)
+            scratch -= squares
+            scratch *= SQUARES_RATE
+            squares += scratch
+            if config.momentum:
+                self.velocity *= config.momentum
+                gradient[layers] *= 1 - config.momentum
+                self.velocity += gradient[layers]
+                gradient[layers] = self.velocity
+            gradient /= np.add(np.sqrt(squares, out=scratch), 1e-8, out=scratch)
+            for part, rate in rates:
+                gradient[part] *= rate * (1 - (1 - SQUARES_RATE) ** steps) ** 0.5
+            weights -= gradient
+            weights[deep] *= 1 - config.rate * decay
+            if limit := config.rate * config.sparsity:
+                weights[hidden] -= weights[hidden].clip(-limit, limit, out=scratch[hidden])
+            if config.input_sparsity:
+                first, limit = (
+                    self.first[LEARNER, 1:],
+                    config.rate * config.input_sparsity * config.width**0.5,
+                )
+                first *= np.maximum(1 - limit / np.sqrt(np.einsum("iw,iw->i", first, first) + 1e-18), 0)[
+                    :, None
+                ]
+            if config.momentum and steps % AVERAGE_PERIOD == 0:
+                rate = AVERAGE_PERIOD / min(AVERAGE_STEPS, (steps + 2 * AVERAGE_PERIOD) / 3)
+                average[layers] += rate * (weights[layers] - average[layers])
+        for name in () if config.momentum else LAYERS:
             layer, young = getattr(self, name), 1 / self.codes.shape[1]
             layer[AVERAGE] += max(AVERAGE_RATES[name], young) * (layer[LEARNER] - layer[AVERAGE])
         self.read_outs = self.read_outs_for(self.concepts(config.concepts))
 
     def gradients(
-        self, inputs: np.ndarray, added: np.ndarray, blocks: np.ndarray, y: np.ndarray, smoothness: float
-    ) -> dict[str, np.ndarray]:
-        rows, codes, output = len(y), self.codes[LEARNER], self.output[LEARNER]
+        self,
+        inputs: np.ndarray,
+        added: np.ndarray,
+        blocks: np.ndarray,
+        y: np.ndarray,
+        smoothness: float,
+        link: Link,
+        into: dict[str, np.ndarray],
+    ) -> None:
+        rows, codes, output = len(inputs), self.codes[LEARNER], self.output[LEARNER]
         first, second = self.hidden(inputs, LEARNER)
         outputs = _affine(second, output).reshape(rows, *output.shape[1:])
         code, by_code = codes[blocks], outputs[:, :-1]
         linear = _affine(inputs, self.linear[LEARNER])
-        errors = softmax(
-            np.stack([(code[:, None] @ by_code)[:, 0], outputs[:, -1], 0 * linear]) + (linear + added)
+        errors = link.errors(
+            np.stack([(code[:, None] @ by_code)[:, 0], outputs[:, -1], 0 * linear]) + (linear + added), y
         )
-        errors[:, np.arange(rows), y] -= 1
         coded, timeless, linear = errors / rows
 
-        at_output = np.concatenate([code[..., None] * coded[:, None], TIMELESS_WEIGHT * timeless[:, None]], 1)
+        at_output = np.concatenate(
+            [code[..., None] * coded[:, None], link.timeless_weight * timeless[:, None]], 1
+        )
         at_output = at_output.reshape(rows, -1)
         at_second = at_output @ output[1:].reshape(len(output) - 1, -1).T
         at_second *= np.sign(second)
         at_first = at_second @ self.second[LEARNER, 1:].T
         at_first *= np.sign(first)
-        at_codes = np.zeros_like(codes)
+        at_codes = into["codes"]
+        at_codes.fill(0)
         starts = np.append(0, np.flatnonzero(blocks[1:] != blocks[:-1]) + 1)  # a batch is in order of arrival
         at_codes[blocks[starts]] = np.add.reduceat((by_code @ coded[..., None])[..., 0], starts)
         jumps = codes[1:] - codes[:-1]
         jumps *= smoothness / len(codes) / np.sqrt(np.square(jumps).sum(1, keepdims=True) + 1e-3)
         at_codes[1:] += jumps
         at_codes[:-1] -= jumps
-        return {
-            "first": _affine_gradient(inputs, at_first),
-            "second": _affine_gradient(first, at_second),
-            "output": _affine_gradient(second, at_output),
-            "linear": _affine_gradient(inputs, linear),
-            "codes": at_codes,
-        }
+        _affine_gradient(inputs, at_first, into["first"])
+        _affine_gradient(first, at_second, into["second"])
+        _affine_gradient(second, at_output, into["output"])
+        _affine_gradient(inputs, linear, into["linear"])
 
 
 def _affine(inputs: np.ndarray, layer: np.ndarray) -> np.ndarray:
@@ -159,8 +218,7 @@ def _affine(inputs: np.ndarray, layer: np.ndarray) -> np.ndarray:
     return outputs
 
 
-def _affine_gradient(inputs: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    gradient = np.empty((1 + inputs.shape[1], errors.shape[1]), np.float32)
-    gradient[0] = np.ones(len(errors), np.float32) @ errors
-    np.matmul(inputs.T, errors, out=gradient[1:])
-    return gradient
+def _affine_gradient(inputs: np.ndarray, errors: np.ndarray, into: np.ndarray) -> None:
+    into = into.reshape(len(into), -1)
+    np.matmul(np.ones(len(errors), errors.dtype), errors, out=into[0])
+    np.matmul(inputs.T, errors, out=into[1:])

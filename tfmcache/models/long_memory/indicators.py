@@ -25,14 +25,16 @@ class Indicators:
         inside -= ranges[3]
         return inside.T
 
-    def review(self, sample: np.ndarray, inputs: int) -> None:
+    def review(self, sample: np.ndarray, inputs: int, thresholds: int = THRESHOLDS) -> None:
         """Add what the columns of a sample (columns, rows) lack."""
         room = min(max(inputs // max(len(sample), 1), 2), FEW_VALUES + THRESHOLDS)
         most = min(2 * room, FEW_VALUES + THRESHOLDS)  # so that the first rows do not decide for good
         columns, ranges = [self.column], [self.ranges]
         for column, cells in enumerate(sample):
             low, high = self.ranges[:2, self.column == column, 0]
-            low, high = _missing_ranges(cells, low, high, room)[: min(max(most - len(low), 0), room)].T
+            low, high = _missing_ranges(cells, low, high, room, thresholds)[
+                : min(max(most - len(low), 0), room)
+            ].T
             scale = np.where((low < high) & (low > -np.inf), THRESHOLD_SCALE, 1)
             mean = ((cells >= low[:, None]) & (cells <= high[:, None])).mean(1) * scale
             columns.append(np.full(len(low), column))
@@ -41,7 +43,9 @@ class Indicators:
         self.column, self.ranges = np.concatenate(columns), np.concatenate(ranges, 1)
 
 
-def _missing_ranges(cells: np.ndarray, low: np.ndarray, high: np.ndarray, room: int) -> np.ndarray:
+def _missing_ranges(
+    cells: np.ndarray, low: np.ndarray, high: np.ndarray, room: int, thresholds: int
+) -> np.ndarray:
     """(ranges, 2), the most needed first, given the ranges that the column has."""
     present = np.sort(cells[~np.isnan(cells)])
     values, counts = np.unique(present, return_counts=True)
@@ -49,10 +53,10 @@ def _missing_ranges(cells: np.ndarray, low: np.ndarray, high: np.ndarray, room: 
     is_common = counts >= (2 if len(values) <= min(FEW_VALUES, room) else max(COMMON_SHARE * len(present), 3))
     by_count = np.argsort(-counts, kind="stable")
     wanted += [(v, v) for v in values[by_count][is_common[by_count]] if len(values) > 1 and v not in high]
-    if len(values) > min(UNORDERED_VALUES, room):
+    if thresholds and len(values) > min(UNORDERED_VALUES, room):
         # Quantiles leave out a dominant value, such as the zeros of an amount.
         spread = np.repeat(values, np.minimum(counts, max(len(present) // UNORDERED_VALUES, 1)))
-        count = min(THRESHOLDS, max(room - len(wanted), 1))
+        count = min(thresholds, max(room - len(wanted), 1))
         cuts = np.unique(spread[len(spread) * np.arange(1, count + 1) // (count + 1)])
         taken = np.append(np.searchsorted(spread, low[low < high]), 0)
         distance = np.abs(np.searchsorted(spread, cuts)[:, None] - taken).min(1)

@@ -8,13 +8,14 @@ so an interrupt cannot damage it.
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty, grown, plain_arithmetic, softmax
 from tfmcache.models.long_memory.config import LongMemoryConfig
-from tfmcache.models.long_memory.learner import BLOCK_ROWS, Learner
+from tfmcache.models.long_memory.learner import BLOCK_ROWS, LabelledRow, Learner
+from tfmcache.models.long_memory.number_learner import NumberLearner
 from tfmcache.models.long_memory.tallies import Tokens
 from tfmcache.models.schedule import blocks, next_refresh
 
@@ -24,17 +25,13 @@ SCORE_FLOOR = 0.02
 TIMELESS = -3  # among what `read` gives
 NO_RUN, DOUBT_FLOOR = 30.0, 1e-6
 
-LabelledRow = tuple[np.ndarray, Sequence[int], int]  # cells, tokens and label
-
 
 def recalled_parts(classes: int) -> dict[str, int]:
     """What the memory gives the network for a row. See LongMemory for `learned` and `doubt`."""
     return {"experts": len(EXPERTS) * classes, "learned": classes, "doubt": 1, "facts": len(FACTS)}
 
 
-class LongMemory(NamedTuple):
-    """With a budget of 0 it knows only which classes were learned."""
-
+class _Fields(NamedTuple):
     config: LongMemoryConfig
     budget: int
     learner: Learner = Learner()
@@ -47,18 +44,39 @@ class LongMemory(NamedTuple):
     facts: np.ndarray = empty(len(FACTS))
     pending: tuple[LabelledRow, ...] = ()  # since the last refresh
 
+
+class LongMemory(_Fields):
+    """With a budget of 0 it knows only which classes were learned."""
+
+    __slots__ = ()
+
+    def __new__(cls, config: LongMemoryConfig, budget: int, *state: Any, regresses: bool = False) -> Any:
+        if regresses:
+            return NumberMemory(config, budget, NumberLearner())
+        return super().__new__(cls, config, budget, *state)
+
     def read(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
-        """The costly part of `recall` and `learn`, for float64 x (rows, columns)."""
+        """The costly part of `recall` and `learn`, for float64 x (rows, columns), each as the next row."""
+        return self._read(x, tokens, (), np.zeros(len(x), int))
+
+    def _read(
+        self, x: np.ndarray, tokens: Tokens, rows: tuple[LabelledRow, ...], after: np.ndarray
+    ) -> np.ndarray:
+        """Each of x follows as many of these further rows as `after` says."""
+        if not len(self.learner.store.y):
+            return empty(len(x), 1, 0)
         with np.errstate(all="ignore") if len(x) == 1 else plain_arithmetic():  # one row gets no threads
-            return self.learner.read(x, tokens) if len(self.learner.store.y) else empty(len(x), 1, 0)
+            return self.learner.read(x, tokens, self.pending + rows, len(self.pending) + after)
 
     def recall(self, read: np.ndarray, classes: int) -> np.ndarray:
         """(rows, width of `recalled_parts`). An expert answers with zeros until it has a basis."""
         return self._answers(read, self.scores[None], self.learned[None], self.doubt, classes)
 
     def learn(self, row: LabelledRow, read: np.ndarray) -> Self:
-        hits = grown(read, row[2] + 1)[0, : len(self.scores), row[2]]
-        scores, doubt = self.scores * self._kept + np.log(hits + SCORE_FLOOR), NO_RUN
+        scores, doubt = (
+            self.scores * self._kept + self._fits(read[:, : len(self.scores)], np.array(row[2:]))[0],
+            NO_RUN,
+        )
         if self.doubt < NO_RUN:
             doubt = self._doubts(read, np.array(row[2:]), self.doubt, self.last_label)[-1]
         return self._with((row,), scores, doubt)
@@ -76,23 +94,20 @@ class LongMemory(NamedTuple):
         Queries are rows, their tokens, and how many of x each follows, ascending.
         """
         asked, asked_tokens, position = queries or (x[:0], None, y[:0])
-        memory, own, others = self, [empty(0, sum(recalled_parts(classes).values()))], []
+        memory, own, others = self, [self.recall(empty(0, 1, 0), classes)], []
         for block, _ in blocks(self.written, len(y)):
             labels, block_tokens = y[block], _part(tokens, block)
-            read = memory.read(x[block], block_tokens)
-            scores = memory._scores(read, labels, memory.scores)
-            flags = [grown(memory.learned, classes)[None], np.eye(classes, dtype=np.float32)[labels]]
-            learned = np.maximum.accumulate(np.concatenate(flags))
+            each = [()] * len(labels) if block_tokens is None else block_tokens
+            rows = tuple(zip(x[block].copy(), each, labels.tolist(), strict=True))
+            read = memory._read(x[block], block_tokens, rows, np.arange(len(rows)))
+            scores, learned = memory._scores(read, labels, memory.scores), memory._learned(labels, classes)
             doubts = memory._doubts(read, labels, memory.doubt, memory.last_label)
             own.append(memory._answers(read, scores[:-1], learned[:-1], doubts[:-1], classes))
             chosen = slice(*position.searchsorted([block.start, block.stop]))
             if len(after := position[chosen] - block.start):
-                read = memory.read(asked[chosen], _part(asked_tokens, chosen))
+                read = memory._read(asked[chosen], _part(asked_tokens, chosen), rows, after)
                 others.append(memory._answers(read, scores[after], learned[after], doubts[after], classes))
-            each = [()] * len(labels) if block_tokens is None else block_tokens
-            memory = memory._with(
-                tuple(zip(x[block].copy(), each, labels.tolist(), strict=True)), scores[-1], doubts[-1]
-            )
+            memory = memory._with(rows, scores[-1], doubts[-1])
         last = slice(position.searchsorted(len(y)), None)
         if len(position[last]):
             others.append(memory.recall(memory.read(asked[last], _part(asked_tokens, last)), classes))
@@ -116,16 +131,24 @@ class LongMemory(NamedTuple):
         answers = recalled[:, :width].reshape(len(read), len(EXPERTS) + 1, classes)  # a view
         answers[:, -1, : learned.shape[1]] = learned
         answers[:, -1 - min(read.shape[1], 3) : -1, :known] = read[:, -3:]
-        if scores.size:
+        if scores.size and known:
             with np.errstate(all="ignore"):
                 answers[:, :1, :known] = softmax(scores)[:, None] @ read[:, :-3]
         return recalled
 
+    def _learned(self, y: np.ndarray, classes: int) -> np.ndarray:
+        """The flags before each row and after the last, (rows + 1, classes)."""
+        flags = [grown(self.learned, classes)[None], np.eye(classes, dtype=np.float32)[y]]
+        return np.maximum.accumulate(np.concatenate(flags))
+
+    def _fits(self, read: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """What each row adds to each concept's score."""
+        return np.log(self.learner.hits(read, y) + SCORE_FLOOR)
+
     def _scores(self, read: np.ndarray, y: np.ndarray, start: np.ndarray) -> np.ndarray:
         """The concepts' scores before each row and after the last, (rows + 1, concepts)."""
-        hits = grown(read, int(y.max()) + 1)[np.arange(len(y)), : len(start), y]
         kept = self._kept ** np.arange(len(y) + 1)[:, None]
-        terms = np.concatenate([start[None], np.log(hits + SCORE_FLOOR)])
+        terms = np.concatenate([start[None], self._fits(read[:, : len(start)], y)])
         return ((terms / kept).cumsum(0) * kept).astype(np.float32)
 
     def _doubts(self, read: np.ndarray, y: np.ndarray, start: float, last_label: int) -> np.ndarray:
@@ -139,27 +162,38 @@ class LongMemory(NamedTuple):
 
     def _with(self, rows: tuple[LabelledRow, ...], scores: np.ndarray, doubt: float) -> Self:
         """The memory after rows that go no further than the next refresh."""
-        config, budget, learner, written, learned, *_, facts, pending = self
-        for _, _, label in rows:
-            if label >= len(learned) or not learned[label]:
-                learned = grown(learned, label + 1).copy()
-                learned[label] = 1
+        config, budget, learner, written, *_, facts, pending = self
+        learned, last_label = self._noted(rows)
         is_due, written = next_refresh(written) == written + len(rows), written + len(rows)
         pending = pending + rows if budget else ()
         if is_due and budget:
             with plain_arithmetic():
-                learner = learner.taught(*_stack(pending, len(learner.store.x)), written, budget, config)
+                learner = learner.taught(
+                    *_stack(pending, len(learner.store.x)), written, budget, self._settings
+                )
                 if written % BLOCK_ROWS == 0 and learner.weights.read_outs.size:
                     read, y = learner.newest(learner.weights.read_outs)
-                    scores, doubt = (
-                        self._scores(read, y, empty(config.concepts))[-1],
-                        self._doubts(read, y, 0, y[0])[-1],
-                    )
+                    taught = self._replace(learner=learner)
+                    scores = taught._scores(read, y, empty(config.concepts))[-1]
+                    doubt = taught._doubts(read, y, 0, y[0])[-1]
             size = np.log1p(len(learner.store.y) / BLOCK_ROWS) / 3
             facts, pending = np.array([size, *learner.effort.report], np.float32), ()
         return type(self)(
-            config, budget, learner, written, learned, scores, doubt, rows[-1][2], facts, pending
+            config, budget, learner, written, learned, scores, doubt, last_label, facts, pending
         )
+
+    def _noted(self, rows: tuple[LabelledRow, ...]) -> tuple[np.ndarray, int]:
+        """`learned` and `last_label` after these rows."""
+        learned = self.learned
+        for _, _, label in rows:
+            if label >= len(learned) or not learned[label]:
+                learned = grown(learned, label + 1).copy()
+                learned[label] = 1
+        return learned, rows[-1][2]
+
+    @property
+    def _settings(self) -> LongMemoryConfig:
+        return self.config
 
     @property
     def nbytes(self) -> int:
@@ -198,7 +232,7 @@ class LongMemory(NamedTuple):
     def restored(self, arrays: Mapping[str, np.ndarray]) -> Self:
         tokens = [row.tolist() for row in np.split(arrays["tokens"], arrays["counts"].cumsum())[:-1]]
         return self._replace(
-            learner=Learner.from_arrays(arrays),
+            learner=self.learner.from_arrays(arrays),
             written=int(arrays["written"]),
             learned=arrays["learned"].copy(),
             scores=arrays["scores"].copy(),
@@ -207,6 +241,40 @@ class LongMemory(NamedTuple):
             facts=arrays["facts"].copy(),
             pending=tuple(zip(arrays["x"].copy(), tokens, arrays["y"].tolist(), strict=True)),
         )
+
+
+class NumberMemory(LongMemory):
+    """What `LongMemory(config, budget, regresses=True)` makes. It has no classes to flag, and no runs."""
+
+    __slots__ = ()
+
+    def _answers(self, read: np.ndarray, scores: np.ndarray, *_: Any) -> np.ndarray:  # type: ignore[override]
+        """In float64: each expert's estimate, or NaN until it has a basis, and the facts."""
+        recalled = np.full((len(read), len(EXPERTS) + len(FACTS)), np.nan)
+        recalled[:, len(EXPERTS) :] = self.facts
+        if read.size:
+            recalled[:, 0], recalled[:, 1 : len(EXPERTS)] = read[:, 0, 0], read[:, -3:, 0]
+            if scores.size:  # around one concept, since the weights' rounding must not meet an offset
+                with np.errstate(all="ignore"):
+                    recalled[:, 0] += (softmax(scores) * (read[:, :-3, 0] - read[:, :1, 0])).sum(1)
+        return recalled
+
+    def _fits(self, read: np.ndarray, y: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return super()._fits(read, y) if read.size else empty(len(y), 0)
+
+    def _learned(self, y: np.ndarray, classes: int) -> np.ndarray:
+        return empty(len(y) + 1, 0)
+
+    def _doubts(self, read: np.ndarray, y: np.ndarray, start: float, last_label: int) -> np.ndarray:
+        return np.full(len(y) + 1, NO_RUN)
+
+    def _noted(self, rows: tuple[LabelledRow, ...]) -> tuple[np.ndarray, int]:
+        return self.learned, self.last_label
+
+    @property
+    def _settings(self) -> LongMemoryConfig:
+        return self.config.for_numbers
 
 
 def _part(tokens: Tokens, rows: slice) -> Tokens:
@@ -220,5 +288,5 @@ def _stack(rows: Sequence[LabelledRow], columns: int) -> tuple[np.ndarray, list[
         target[: len(cells)] = cells
     x[np.isinf(x)] = np.nan
     width = max(columns, np.flatnonzero(~np.isnan(x).all(0)).max(initial=-1) + 1)
-    labels = np.array([label for _, _, label in rows], np.int64)
+    labels = np.array([label for _, _, label in rows], None if rows else np.int64)
     return np.ascontiguousarray(x[:, :width]), [tokens for _, tokens, _ in rows], labels

@@ -5,19 +5,17 @@ import numpy as np
 from tfmcache.models.long_memory.arrays import empty, grown
 from tfmcache.models.long_memory.config import LongMemoryConfig
 
-LOGIT_UNIT = 1 / 8
 ORIGIN_ROWS = 128  # whose medians are the origin, so that no wild first value sets it
 RECENT_ROWS = 2048
-RARE_SHARE = 0.05  # of an even split; a rarer class is drawn more often than it occurs
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, target: type = np.uint8, tallied: type = np.int8) -> None:
         self.origin = empty(0, dtype=np.float64)  # per column, so that float32 resolves a timestamp
         self.x = empty(0, 0, dtype=np.float64)  # (columns, rows); float32 once the origin is settled
-        self.y = empty(0, dtype=np.uint8)
+        self.y = empty(0, dtype=target)
         # What the tallies said when each row arrived. Later they hold its label, and would give it away.
-        self.tallied = empty(0, 0, dtype=np.int8)  # (rows, classes)
+        self.tallied = empty(0, 0, dtype=tallied)  # (rows, classes)
 
     def shift(self, x: np.ndarray) -> np.ndarray:
         """Raw rows (rows, any width) as they are stored, (columns, rows)."""
@@ -32,24 +30,27 @@ class Store:
         for column in np.flatnonzero(np.isnan(self.origin) & ~np.isnan(x).all(0)):
             self.origin[column] = np.nanquantile(x[:, column], 0.5, method="lower")
         columns, classes = len(self.origin), tallied.shape[1]
-        room = min(budget, int(megabytes * 1e6) // (4 * columns + classes + 1))
+        room = min(
+            budget, int(megabytes * 1e6) // (4 * columns + classes * self.tallied.itemsize + self.y.itemsize)
+        )
         kept = slice(max(len(self.y) + len(y) - room, 0), None)
         self.x = np.concatenate([grown(self.x, columns, 0, np.nan)[:, kept], self.shift(x)], 1)
-        self.y = np.concatenate([self.y[kept], y.astype(np.uint8)])
+        self.y = np.concatenate([self.y[kept], y.astype(self.y.dtype)])
         self.x = self.x[:, -len(self.y) :]  # the young rows came again, even those that have no room
-        units = np.rint((tallied - tallied.mean(1, keepdims=True)) / LOGIT_UNIT).clip(-127, 127)
-        self.tallied = np.concatenate([grown(self.tallied, classes)[kept], units.astype(np.int8)])
+        self.tallied = np.concatenate(
+            [grown(self.tallied, classes)[kept], tallied.astype(self.tallied.dtype)]
+        )
 
-    def draw(self, steps: int, seed: int, config: LongMemoryConfig) -> tuple[np.ndarray, np.ndarray]:
-        """Row numbers (steps, batch), each batch ascending, and the log odds (classes,) that drawing adds."""
-        rows, classes = self.tallied.shape
-        counts = np.bincount(self.y, minlength=classes)
-        boost = np.sqrt(RARE_SHARE * rows / classes / counts.clip(1)).clip(1)
-        weights = boost[self.y]
+    def draw(
+        self, steps: int, seed: int, config: LongMemoryConfig, boost: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Row numbers (steps, batch), each batch ascending. `boost` multiplies each class's chance."""
+        rows = len(self.y)
+        weights = np.ones(rows) if boost is None else boost[self.y]
         weights[-RECENT_ROWS:] *= 1 + config.recent_share / (1 - config.recent_share) * max(
             rows / RECENT_ROWS, 1
         )
         totals, count = weights.cumsum(), steps * config.batch
         marks = (np.arange(count) + np.random.default_rng(seed).random(count)) * (totals[-1] / count)
         drawn = totals.searchsorted(marks).clip(0, rows - 1).reshape(config.batch, steps)
-        return np.random.default_rng(seed).permuted(drawn, axis=1).T, np.log(boost, dtype=np.float32)
+        return np.random.default_rng(seed).permuted(drawn, axis=1).T

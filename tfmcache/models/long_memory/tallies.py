@@ -19,6 +19,7 @@ PSEUDO_COUNTS = np.array([0.3, 5], np.float32)[:, None]  # each slot's evidence 
 START_WEIGHT, START_PRECISION = 0.2, 2.0
 WEIGHT_HORIZON = 8192  # rows
 NEWTON_STEPS = 3
+TALLY_REACH = 5  # in spreads of a numeric target
 
 
 class Tallies:
@@ -38,23 +39,32 @@ class Tallies:
 
     def learn(self, x: np.ndarray, tokens: Tokens, y: np.ndarray, config: LongMemoryConfig) -> np.ndarray:
         """Returns what these rows' tokens added to the logits before they were counted."""
-        self.widen(int(y.max()) + 1)
-        logits = empty(len(y), len(self.totals))
+        shares = self._shares(y)
+        logits = empty(len(y), len(self.log_shares))
         if len(self.slots):
             evidence = self._evidence(x, tokens)
             logits = self.weights.astype(np.float32) @ evidence
             self._weigh(evidence, y)
-        self._count(x, tokens, y, config)
+        self._count(x, tokens, shares, config)
         self._choose_slots()
-        self.log_shares = _log_shares(self.totals)
+        self.widen(0)
         return logits
 
     def widen(self, classes: int) -> None:
         self.counts, self.totals = grown(self.counts, classes), grown(self.totals, classes)
         self.log_shares = _log_shares(self.totals)
 
+    def _shares(self, y: np.ndarray) -> np.ndarray:
+        """What each row adds to its tokens' counts, (rows, classes)."""
+        self.widen(int(y.max()) + 1)
+        return np.eye(len(self.totals), dtype=np.float32)[y]
+
+    def _contrast(self, counts: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """The log of each class's count over what chance would give."""
+        return np.log((counts + PSEUDO_COUNTS) / (expected + PSEUDO_COUNTS))
+
     def _evidence(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
-        """(rows, slots * 2, classes): the log of each class's count over what chance would give."""
+        """(rows, slots * 2, classes): how each slot's counts differ from chance."""
         rows, found = _tokens_of(x, tokens, self.slots[self.slots < x.shape[1]])
         at = np.minimum(self.tokens.searchsorted(found), len(self.tokens) - 1)
         slot = np.minimum(self.slots.searchsorted(found % TOKEN_SLOTS), len(self.slots) - 1)
@@ -62,18 +72,16 @@ class Tallies:
         counts = self.counts[at[known], None]
         expected = counts.sum(-1, keepdims=True) * (self.totals / self.totals.sum())
         cell = rows[known] * len(self.slots) + slot[known]
-        sums = empty(len(x) * len(self.slots), len(PSEUDO_COUNTS), len(self.totals))
-        np.add.at(sums, cell, np.log((counts + PSEUDO_COUNTS) / (expected + PSEUDO_COUNTS)))
+        sums = empty(len(x) * len(self.slots), len(PSEUDO_COUNTS), len(self.log_shares))
+        np.add.at(sums, cell, self._contrast(counts, expected))
         if self.slots[-1] == WORD_SLOT:  # a text's words are far from independent
             sums /= np.sqrt(np.bincount(cell, minlength=len(sums)).clip(1))[:, None, None]
-        return sums.reshape(len(x), -1, len(self.totals))
+        return sums.reshape(len(x), -1, len(self.log_shares))
 
     def _weigh(self, evidence: np.ndarray, y: np.ndarray) -> None:
         """An online Newton step: fit these rows, and stay near what earlier rows settled."""
         features = evidence.astype(np.float64)  # (rows, weights, classes)
-        kept = np.exp(-len(y) / WEIGHT_HORIZON)
-        prior = kept * self.precision + (1 - kept) * START_PRECISION * np.eye(len(self.weights))
-        weights = self.weights
+        prior, weights = self._prior(len(y)), self.weights
         for _ in range(NEWTON_STEPS):
             probabilities = softmax(self.log_shares + weights @ features)[:, None]
             centred = features - (features * probabilities).sum(-1, keepdims=True)
@@ -83,7 +91,11 @@ class Tallies:
             weights = weights + step / max(1, np.abs(step @ centred).max() / 4)  # Newton overshoots when sure
         self.weights, self.precision = weights, precision
 
-    def _count(self, x: np.ndarray, tokens: Tokens, y: np.ndarray, config: LongMemoryConfig) -> None:
+    def _prior(self, rows: int) -> np.ndarray:
+        kept = np.exp(-rows / WEIGHT_HORIZON)
+        return kept * self.precision + (1 - kept) * START_PRECISION * np.eye(len(self.weights))
+
+    def _count(self, x: np.ndarray, tokens: Tokens, shares: np.ndarray, config: LongMemoryConfig) -> None:
         x = grown(x, len(self.distinct) - 1, fill=np.nan)  # a relearned store may have lost a column
         # Words stay last when columns are added.
         words, distinct = self.distinct[-1:].sum(), grown(self.distinct[:-1], x.shape[1])
@@ -97,10 +109,11 @@ class Tallies:
         if is_new.any():
             self.tokens = np.insert(self.tokens, at[is_new], unique[is_new])
             self.counts = np.insert(self.counts, at[is_new], 0, 0)
-        kept = np.float32(np.exp(-len(y) / config.tally_horizon))
+        kept = np.float32(np.exp(-len(x) / config.tally_horizon))
         self.counts, self.totals = self.counts * kept, self.totals * kept
-        np.add.at(self.counts, (self.tokens.searchsorted(unique)[which], y[rows]), 1)
-        np.add.at(self.totals, y, 1)
+        at, (row, label) = self.tokens.searchsorted(unique)[which], shares[rows].nonzero()
+        np.add.at(self.counts, (at[row], label), shares[rows[row], label])
+        np.add.at(self.totals, shares.nonzero()[1], shares[shares > 0])
 
         room = int(config.tally_megabytes * 1e6) // (8 + 4 * len(self.totals))
         if len(self.tokens) > room:  # the faintest go, an eighth of the room at a time
@@ -135,6 +148,38 @@ class Tallies:
         )
         chance = np.exp(2 * _log_shares(self.totals)).sum()
         return alike - chance * pairs > TELLING * np.sqrt(pairs * chance * (1 - chance) + 1)
+
+
+class MeanTallies(Tallies):
+    """For a target near unit spread. A row splits its count in two, and the difference is its target."""
+
+    def widen(self, classes: int) -> None:
+        self.counts, self.totals = grown(self.counts, 2), grown(self.totals, 2)
+        self.log_shares = empty(1)  # the target is centred
+
+    def _shares(self, y: np.ndarray) -> np.ndarray:
+        self.widen(1)
+        return (0.5 + np.outer(y / TALLY_REACH, [-0.5, 0.5])).clip(0, 1).astype(np.float32)
+
+    def _contrast(self, counts: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """How far each token's mean lies from the mean of all, shrunk."""
+        return TALLY_REACH * np.diff(counts - expected) / (counts.sum(-1, keepdims=True) + PSEUDO_COUNTS)
+
+    def _weigh(self, evidence: np.ndarray, y: np.ndarray) -> None:
+        features = evidence[..., 0].astype(np.float64)
+        self.precision = self._prior(len(y)) + features.T @ features
+        errors = (y - y.mean()).clip(-TALLY_REACH, TALLY_REACH) - features @ self.weights
+        self.weights = self.weights + np.linalg.solve(self.precision, errors @ features)
+
+    def _tells(self) -> np.ndarray:
+        """For each slot, whether the targets of two rows with one token are correlated."""
+        sizes = np.einsum("tc->t", self.counts)
+        sums = TALLY_REACH * np.diff(self.counts - np.outer(sizes, self.totals / self.totals.sum()))[:, 0]
+        slot = np.minimum(self.tokens % TOKEN_SLOTS, len(self.distinct) - 1)
+        pairs, alike = (
+            np.bincount(slot, (n * n - sizes) * (sizes > 1.5), len(self.distinct)) / 2 for n in (sizes, sums)
+        )
+        return alike > TELLING * np.sqrt(pairs + 1)
 
 
 def _log_shares(totals: np.ndarray) -> np.ndarray:

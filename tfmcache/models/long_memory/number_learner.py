@@ -1,0 +1,227 @@
+"""The learner for a numeric target. Its linear path is solved, since steps settle correlated columns slowly.
+
+The same network answers twice: with the earlier targets and the cells' changes for `concept`, and without
+them for `timeless`, which therefore holds when labels come late.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tfmcache.models.long_memory.arrays import empty
+from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.fast_weights import Batch
+from tfmcache.models.long_memory.indicators import UNORDERED_VALUES
+from tfmcache.models.long_memory.learner import BLOCK_ROWS, LabelledRow, Learner
+from tfmcache.models.long_memory.links import Numbers
+from tfmcache.models.long_memory.ramps import Ramps
+from tfmcache.models.long_memory.scales import Scales
+from tfmcache.models.long_memory.store import RECENT_ROWS, Store
+from tfmcache.models.long_memory.tallies import MeanTallies, Tokens
+
+# The columns are the earlier targets, the last one's change, the tallies' answer, the cells, and then the
+# cells' changes in reverse, which negative numbers find however many cells there are.
+LAGS = np.array([1, 2])
+TALLIED = len(LAGS) + 1
+CHANGED_COLUMNS, CHANGE_SCALE = 64, 0.3
+SAMPLE_ROWS = 1024
+PENALTY, LEAST_PENALTY = 10, 1e-6  # of the linear path, per unit of the variance that it leaves
+CHUNK_STEPS = 8  # whose inputs are made at once, and used twice
+
+
+class Design:
+    """How the columns enter the network and the linear path."""
+
+    def __init__(self) -> None:
+        self.order = empty(0, dtype=np.int64)  # of the indicators and ramps: the oldest first
+        self.gains = empty(2, 0)  # of each input, for `concept` and for `timeless`
+        # For those two, for `linear` alone, and for each column after a bias.
+        self.slopes = empty(3, 0, dtype=np.float64)
+        self.units = np.ones(2, np.float32)  # of the network's outputs: the spread that a line leaves
+
+
+class NumberLearner(Learner):
+    link = Numbers()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.store, self.tallies = Store(np.float64, np.float32), MeanTallies()
+        self.scales, self.ramps, self.design = Scales(), Ramps(), Design()
+
+    def read(
+        self, x: np.ndarray, tokens: Tokens, since: Sequence[LabelledRow], after: np.ndarray
+    ) -> np.ndarray:
+        """Estimates (rows, concepts + 3, 1), with one concept before the first full block."""
+        store = self.store
+        earlier = np.concatenate([store.y[-LAGS[-1] :], [y for _, _, y in since]])
+        earlier = earlier.take(len(earlier) - len(since) + after - LAGS[:, None], mode="clip")
+        cells = store.shift(x)
+        previous = np.concatenate(
+            [store.shift(since[n - 1][0][None]) if n else store.x[:, -1:] for n in after], 1
+        )
+        tallied = self.tallies.read(x, tokens)
+        scaled = self.scales.cells(self._columns(cells, previous, earlier, tallied))
+        return self._estimates(cells, scaled, tallied, self.weights.read_outs)
+
+    def hits(self, read: np.ndarray, y: np.ndarray) -> np.ndarray:
+        spread = self.scales.frame[1] * (float(self.effort.losses[0]) / BLOCK_ROWS) ** 0.5
+        return np.exp(-np.fmin(np.square((read[..., 0] - y[:, None]) / spread), 100) / 2).astype(np.float32)
+
+    def newest(self, read_outs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.arange(len(self.store.y))[-BLOCK_ROWS:]
+        cells, scaled, _ = self._scaled(rows)
+        return self._estimates(cells, scaled, self.store.tallied[rows], read_outs), self.store.y[rows]
+
+    def _estimates(
+        self, cells: np.ndarray, scaled: np.ndarray, tallied: np.ndarray, read_outs: np.ndarray
+    ) -> np.ndarray:
+        lines = self._lines(scaled).T
+        concept, timeless = lines[:, :1], lines[:, 1:2]
+        if read_outs.size:
+            deep = self.weights.outputs(self._both(cells, scaled), read_outs).reshape(2, len(lines), -1)
+            deep *= self.design.units[:, None, None]
+            concept, timeless = concept + deep[0, :, :-1], timeless + deep[1, :, -1:]
+        return self.scales.unscaled(np.concatenate([concept, timeless, lines[:, 2:], tallied], 1))[..., None]
+
+    def _columns(
+        self, cells: np.ndarray, previous: np.ndarray, earlier: np.ndarray, tallied: np.ndarray
+    ) -> np.ndarray:
+        earlier, changes = self.scales.target(earlier), cells[:CHANGED_COLUMNS] - previous[:CHANGED_COLUMNS]
+        return np.concatenate([earlier, earlier[:1] - earlier[1:2], tallied.T, cells, changes[::-1]])
+
+    def _stored_columns(self, rows: np.ndarray) -> np.ndarray:
+        x, y = self.store.x, self.store.y
+        previous, earlier = x.take(rows - 1, 1, mode="clip"), y.take(rows - LAGS[:, None], mode="clip")
+        return self._columns(x.take(rows, 1), previous, earlier, self.store.tallied[rows])
+
+    def _scaled(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """These stored rows' cells, scaled columns and scaled targets."""
+        scaled = self.scales.cells(self._stored_columns(rows))
+        return self.store.x.take(rows, 1), scaled, self.scales.target(self.store.y[rows])
+
+    def _lines(self, scaled: np.ndarray) -> np.ndarray:
+        return self.design.slopes[:, :1] + self.design.slopes[:, 1:] @ scaled
+
+    def _inputs(self, cells: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+        """(rows, inputs), before their gains. The first is constant."""
+        parts = [np.ones_like(scaled[:1]), self.indicators(cells).T, self.ramps(scaled)]
+        return np.concatenate(parts).take(self.design.order, 0).T
+
+    def _both(self, cells: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+        """(2 * rows, inputs): the rows as `concept` sees them, then as `timeless` does."""
+        return (
+            (self._inputs(cells, scaled).T[:, None] * self.design.gains.T[..., None])
+            .reshape(len(self.design.order), -1)
+            .T
+        )
+
+    def _learn(
+        self,
+        x: np.ndarray,
+        tokens: Tokens,
+        y: np.ndarray,
+        written: int,
+        budget: int,
+        config: LongMemoryConfig,
+    ) -> None:
+        store, scales = self.store, self.scales
+        tallied = self.tallies.learn(
+            x, tokens, np.nan_to_num(scales.target(y := y.astype(np.float64))), config
+        )
+        store.add(x, y, tallied, budget, config.store_megabytes)
+        # Few rows enter or leave this sample at a time, so the scales and ramps move slowly.
+        rows = np.arange(len(store.y))
+        drawn = (rows + written - len(rows)).astype(np.uint32) * np.uint32(
+            2654435769
+        ) < 2**32 * SAMPLE_ROWS / len(rows)
+        drawn[-BLOCK_ROWS:] = True
+        scales.follow_target(store.y, sample := np.flatnonzero(drawn))
+        scales.follow_cells(columns := self._stored_columns(sample))
+        if trains := self._trains(written):
+            self._review(written, config)
+            self.weights.make_room(len(self.design.order), 1, config)
+        self.ramps.follow(scales.cells(columns))
+        self._solve(rows[-RECENT_ROWS:], written)
+        if trains:
+            self._train(written, config)
+
+    def _review_inputs(self, sample: np.ndarray, config: LongMemoryConfig) -> None:
+        design, indicators, ramps = self.design, self.indicators, self.ramps
+        before, cells = len(indicators.column), TALLIED + 1 + np.arange(len(sample))
+        indicators.review(sample, config.inputs // 2, thresholds=0)
+        has_many = (np.diff(np.sort(sample)) > 0).sum(1) >= UNORDERED_VALUES
+        own, changes = np.arange(TALLIED + 1), -1 - np.arange(min(len(sample), CHANGED_COLUMNS))
+        ramps.add(
+            np.r_[own, cells, changes], np.r_[own, cells[has_many]], config.inputs // 2 // max(len(sample), 1)
+        )
+        is_past = (ramps.column < TALLIED).astype(np.float32)
+        gains = [np.where(ramps.column < 0, CHANGE_SCALE, 1), 1 - is_past]
+        gains = np.c_[[CHANGE_SCALE, 0], np.ones((2, len(indicators.column))), gains].astype(np.float32)
+        order = design.order + (design.order > before) * (len(indicators.column) - before)
+        design.order = np.append(order, np.setdiff1d(np.arange(gains.shape[1]), order))
+        design.gains = gains[:, design.order]
+
+    def _solve(self, rows: np.ndarray, written: int) -> None:
+        """Ridge fits on these rows: of the target, and of what each read-out of the network leaves of it."""
+        cells, scaled, y = self._scaled(rows)
+        design, weights, known = self.design, self.weights, ~np.isnan(y)
+        deep = empty(2, len(rows))
+        if weights.steps:
+            blocks = (len(self.store.y) - 2 - (written - 1) % BLOCK_ROWS - rows) // BLOCK_ROWS
+            deep = weights.own_outputs(self._both(cells, scaled), blocks)
+        x = scaled[:, known].astype(np.float64)
+        targets = np.concatenate([y[None], deep])[:, known]
+        middle, means = x.mean(1), targets.mean(1)
+        x, targets = x - middle[:, None], targets - means[:, None]
+        gram, moments, variance = x @ x.T, targets @ x.T, targets[0].var()
+        slopes, units = np.zeros((3, len(x))), np.zeros(2)
+        for which, used in enumerate([slice(None), slice(TALLIED, TALLIED + 1 + len(cells))]):
+            part, left = gram[used, used], variance
+            for _ in range(2):  # the less is left, the less a slope needs shrinking
+                penalty = PENALTY * left / (variance or 1) + LEAST_PENALTY
+                shrunk = part + penalty * np.diag(
+                    np.maximum(part.diagonal() / x.shape[1], min(variance, 1)) + 1e-12
+                )
+                line, net = np.linalg.solve(shrunk, moments[[0, 1 + which], used].T).T
+                left = (targets[0] - line @ x[used]).var() * (
+                    1 + 2 * len(part) / x.shape[1]
+                ) + variance * len(part) / x.shape[1] ** 2
+            units[which] = left**0.5 + 1e-7
+            slopes[which, used] = line - units[which] * net
+            if not which:
+                slopes[2] = line
+        biases = means[0] - np.append(units * means[1:], 0) - slopes @ middle
+        design.slopes, design.units = np.c_[biases, slopes], units.astype(np.float32)
+
+    def _residuals(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These rows' inputs, and the network's targets (2, rows) for `concept` and `timeless`."""
+        cells, scaled, y = self._scaled(rows)
+        residuals = (y - self._lines(scaled)[:2]) / self.design.units[:, None]
+        return self._inputs(cells, scaled), residuals.astype(np.float32)
+
+    def _stored(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        inputs, residuals = self._residuals(rows % len(self.store.y))
+        return inputs * self.design.gains[0], empty(len(rows), 1), residuals[0]
+
+    def _judge(self, answers: np.ndarray, config: LongMemoryConfig) -> tuple[int, float]:
+        return self.effort.judge_numbers(answers[..., 0], self.store, self.scales.frame[1], config)
+
+    def _most_steps(self, config: LongMemoryConfig) -> int:
+        return config.least_steps + len(self.store.y) // 4
+
+    def _batches(self, steps: int, seed: int, config: LongMemoryConfig) -> Iterator[Batch]:
+        """In a batch, rows take turns at teaching the two read-outs."""
+        drawn, added = self.store.draw(-(-steps // 2), seed, config), empty(config.batch, 1)
+        turns = (np.arange(config.batch) + np.arange(2)[:, None]) % 2
+        gains, is_taught = self.design.gains[turns], turns[:, None] == np.arange(3)[:, None]
+        for start in range(0, len(drawn), CHUNK_STEPS):
+            chunk = drawn[start : start + CHUNK_STEPS]
+            inputs, residuals = self._residuals(chunk.ravel())
+            inputs, residuals = (
+                np.ascontiguousarray(inputs).reshape(*chunk.shape, -1),
+                residuals[[0, 1, 0]].reshape(3, *chunk.shape),
+            )
+            for turn in range(2):
+                for step, rows in enumerate(chunk):
+                    y = np.where(is_taught[turn], residuals[:, step], np.nan)
+                    yield inputs[step] * gains[turn], added, self._blocks(rows), y
