@@ -68,7 +68,8 @@ def learn(banks: Banks, examples: Sequence[Example]) -> Chore:
         for shape, run in groupby(zip(shapes, examples, strict=True), lambda pair: pair[0]):
             alike = [example for _, example in run]
             bank = banks.banks.get((shape, setup.ring_rows(end))) or Bank(setup, shape, end, banks.fast)
-            state, layout = grow_state(state, layout, bank.layout), bank.layout
+            if layout != bank.layout:  # otherwise views will do, since a pass replaces what it changes
+                state, layout = grow_state(state, layout, bank.layout), bank.layout
             for block, is_due in blocks(new.written, len(alike)):
                 _encode(bank, new, state, alike[block], is_skimmed=new.written < exact_from)
                 if is_due and new.written >= exact_from:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ def own_settings(device: torch.device, one_thread: bool = True) -> Iterator[None
     On operations this small more threads gain little, and on a busy machine they spin waiting for each other.
     """
     global _overridden
+    _reuse_freed_memory()
     with ExitStack() as stack:
         if one_thread and (threads := torch.get_num_threads()) > 1:  # each calling thread has its own count
             stack.callback(torch.set_num_threads, threads)
@@ -53,10 +55,11 @@ def own_settings(device: torch.device, one_thread: bool = True) -> Iterator[None
             yield
 
 
-def reuse_freed_memory() -> None:
+@cache
+def _reuse_freed_memory() -> None:
     """Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
 
-    Those faults took over a third of a replay's time.
+    Those faults took up to a third of a chunk's time.
     """
     np.empty(30 << 20, np.uint8)
 

@@ -33,7 +33,6 @@ class Replay:
         # Labelled rows that wait for their turn: their numbers, features, labels and tokens.
         self.waiting = [np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64), np.zeros(0, object)]
         self.memory = self.setup.model.long_memory(self.setup.budget)
-        host.reuse_freed_memory()
 
     def feed(self, x: np.ndarray, y: np.ndarray, tokens: Tokens = None) -> np.ndarray:
         """Probabilities (rows, classes so far), all zero until a label is known. y is -1 for no label.
