@@ -73,6 +73,7 @@ def test_a_traced_graph_is_kept_on_disk_and_a_damaged_one_replaced(tiny_checkpoi
     inputs = ((1, 2), "float64"), ((1,), "float32")
     arguments = Setup.load(tiny_checkpoint("nanotabpfn"), None, "cpu"), Shape(2, 4), step.predict, inputs
     load = export._load_graph.__wrapped__
+    arguments += (False,)
     load(*arguments)
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:-100])

@@ -195,10 +195,11 @@ class Bank:
         return self._run(step.predict, [item.cache for item in items], *inputs)
 
     def _run(self, function: StepFunction, caches: Sequence[Cache], *arrays: np.ndarray) -> list[np.ndarray]:
-        slots = [cache.slot for cache in caches]
-        if all(cache.written < cache.traced_from for cache in caches) and self.runtime_type is OnnxRuntime:
-            return EagerRuntime.run(self.runtime, function, slots, *arrays)
-        return self.runtime.run(function, slots, *arrays)
+        slots, runtime = [cache.slot for cache in caches], self.runtime
+        eager_rows = min([cache.traced_from - cache.written for cache in caches])
+        if eager_rows > 0 and isinstance(runtime, OnnxRuntime):
+            return runtime.run_untraced(function, slots, arrays, is_last=eager_rows == 1)
+        return runtime.run(function, slots, *arrays)
 
     def _commit(
         self,

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import importlib
 import io
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from functools import cache, lru_cache
@@ -12,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 import platformdirs
 import torch
@@ -20,10 +21,9 @@ from torch import Tensor, nn
 
 from tfmcache.atomic import write_atomically
 from tfmcache.models.state import empty_state
-from tfmcache.serving import host, step
+from tfmcache.serving import host
 from tfmcache.serving.runtimes import StepFunction
 from tfmcache.serving.setup import Setup, Shape
-from tfmcache.serving.unit_axes import drop_unit_axes
 
 FOLDER_BYTES = 64 << 20
 
@@ -38,8 +38,9 @@ def cache_folder() -> Path:
 def _code_version() -> str:
     """Editing a model must not bring back the graph of its old code."""
     package = Path(__file__).parents[1]
-    files = [*sorted((package / "models").rglob("*.py")), Path(step.__file__), Path(__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() + torch.__version__
+    own = [package / "serving" / f"{name}.py" for name in ("step", "export", "unit_axes")]
+    code = b"".join(file.read_bytes() for file in [*sorted((package / "models").rglob("*.py")), *own])
+    return hashlib.sha256(code).hexdigest() + torch.__version__ + onnxruntime.__version__
 
 
 class _Traceable(nn.Module):
@@ -73,36 +74,51 @@ def _trace(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs) -
     return graph.getvalue()
 
 
-@lru_cache(maxsize=64)
-def _load_graph(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs) -> bytes | None:
+def _path(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs, is_full: bool) -> Path:
     fingerprint, rows = setup.checkpoint.fingerprint, setup.ring_rows(setup.budget)
-    key = (_code_version(), fingerprint, rows, shape, function.__name__, inputs)
-    path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.graph"
+    key = (_code_version(), fingerprint, rows, shape, function.__name__, inputs, is_full)
+    return cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.graph"
+
+
+def prepare(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs) -> None:
+    """Importing onnx takes as long as a trace, so an earlier row does it if one is coming."""
+    if "onnx" not in sys.modules and not _path(setup, shape, function, inputs, False).exists():
+        with contextlib.suppress(ImportError):  # the trace reports it
+            importlib.import_module("onnx")
+
+
+@lru_cache(maxsize=64)
+def _load_graph(
+    setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs, is_full: bool
+) -> bytes | None:
+    path = _path(setup, shape, function, inputs, is_full)
     stored = b""
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         os.utime(path)
-    checksum, graph = stored[:32], stored[32:]
-    if hashlib.sha256(graph).digest() != checksum:
+    if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+        return stored[32:]
+    if is_full:
+        if (graph := _load_graph(setup, shape, function, inputs, False)) is None:
+            return None
+        graph = _with_fixed_sizes(graph, {f.rows for f in setup.layout(shape).values() if f.is_ring})
+    else:
         try:
             graph = _trace(setup, shape, function, inputs)
         except (ImportError, AttributeError, TypeError, ValueError, RuntimeError, Warning) as error:
             logging.getLogger("tfmcache").warning("Serving in eager torch, which is slower: %s", error)
             return None
-        with contextlib.suppress(OSError):  # without a writable cache, each process traces for itself
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, hashlib.sha256(graph).digest() + graph)
-            _prune(path.parent)
+    with contextlib.suppress(OSError):  # without a writable cache, each process traces for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(graph).digest() + graph)
+        _prune(path.parent)
     return graph
 
 
 def _prune(folder: Path) -> None:
     """The graphs that were used longest ago go."""
-    files, total = (
-        sorted(((path.stat(), path) for path in folder.glob("*.graph")), key=lambda f: -f[0].st_mtime),
-        0,
-    )
-    for status, path in files:
+    files, total = [(path.stat(), path) for path in folder.glob("*.graph")], 0
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
         if total and total + status.st_size > FOLDER_BYTES:
             path.unlink(missing_ok=True)
         total += status.st_size
@@ -113,11 +129,8 @@ def load_session(
     setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs, is_full: bool
 ) -> onnxruntime.InferenceSession | None:
     """A single-threaded session that all streams of this shape share, or None if torch cannot export one."""
-    if (graph := _load_graph(setup, shape, function, inputs)) is None:
-        return None
-    if is_full:
-        graph = _with_fixed_sizes(graph, {f.rows for f in setup.layout(shape).values() if f.is_ring})
-    return _session(graph, onnxruntime.SessionOptions())
+    graph = _load_graph(setup, shape, function, inputs, is_full)
+    return None if graph is None else _session(graph, onnxruntime.SessionOptions())
 
 
 def _session(graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
@@ -129,6 +142,8 @@ def _session(graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.I
 
 def _with_fixed_sizes(graph: bytes, rings: set[int]) -> bytes:
     """The operations on shapes then fold away."""
+    from tfmcache.serving.unit_axes import drop_unit_axes  # imports onnx
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     for rows in rings:
@@ -136,5 +151,5 @@ def _with_fixed_sizes(graph: bytes, rings: set[int]) -> bytes:
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = path = os.path.join(folder, "step.onnx")
         _session(graph, options)
-        return drop_unit_axes(onnx.load(path)).SerializeToString()
+        return drop_unit_axes(path).SerializeToString()
     return graph

@@ -28,6 +28,10 @@ def _tiles(slots: list[int], size: int) -> Iterator[tuple[range, dict[int, int]]
         start = stop
 
 
+def _inputs(streams: int, arrays: tuple[np.ndarray, ...]) -> tuple[tuple[tuple[int, ...], str], ...]:
+    return tuple(((streams, *array.shape[1:]), array.dtype.name) for array in arrays)
+
+
 class OnnxRuntime(EagerRuntime):
     def __init__(self, setup: Setup, shape: Shape, layout: Layout, state: State) -> None:
         super().__init__(setup, shape, layout, state)
@@ -63,12 +67,20 @@ class OnnxRuntime(EagerRuntime):
             self._bind(function, given, results[0])
         return [np.concatenate(part) for part in zip(*results, strict=True)]
 
+    def run_untraced(
+        self, function: StepFunction, slots: list[int], arrays: tuple[np.ndarray, ...], is_last: bool
+    ) -> list[np.ndarray]:
+        if is_last:
+            from tfmcache.serving.export import prepare
+
+            prepare(self.setup, self.shape, function, _inputs(1, arrays))
+        return super().run(function, slots, *arrays)
+
     def _load(self, function: StepFunction, streams: int, arrays: tuple[np.ndarray, ...]) -> tuple[Any, dict]:
         from tfmcache.serving.export import load_session  # not before the first prediction
 
-        inputs = tuple(((streams, *array.shape[1:]), array.dtype.name) for array in arrays)
         is_full = self.layout == self.setup.layout(self.shape)
-        session = load_session(self.setup, self.shape, function, inputs, is_full)
+        session = load_session(self.setup, self.shape, function, _inputs(streams, arrays), is_full)
         self.name = "onnxruntime" if session else "torch"
         entries = session.get_inputs() if session else []
         shapes = {entry.name: [n if isinstance(n, int) else -1 for n in entry.shape] for entry in entries}

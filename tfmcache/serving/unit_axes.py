@@ -120,9 +120,9 @@ class _Rewriter:
         self.nodes.append(node)
 
 
-def drop_unit_axes(model: onnx.ModelProto) -> onnx.ModelProto:
+def drop_unit_axes(path: str) -> onnx.ModelProto:
     """The inputs lose theirs too. The outputs keep their shapes."""
-    model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
+    model = onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True)
     graph, rewriter = model.graph, _Rewriter(model.graph)
     for value in graph.input:
         rewriter.held[value.name] = value.name, (dims := _squeezed(rewriter.dims[value.name]))
