@@ -62,7 +62,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys, command, argume
         if name == missing:
             raise ModuleNotFoundError(name=name)
 
-    for name in [name for name in sys.modules if name.startswith((missing, "tfmcache.server.run"))]:
+    for name in [name for name in sys.modules if name.startswith(missing)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), *sys.meta_path])
     monkeypatch.chdir(tmp_path)

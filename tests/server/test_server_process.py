@@ -2,13 +2,12 @@ import json
 import re
 import runpy
 import socket
-import sys
 from pathlib import Path
 
 import httpx
 from server_helpers import open_shard, served, settings
 
-from tfmcache.server.run import serve
+from tfmcache.server.command import serve
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,14 +46,14 @@ def test_connections_send_without_delay(tmp_path, monkeypatch):
     assert flags[0] and not (tmp_path / "token").exists()
 
 
-def test_concurrent_clients_and_a_kill_under_load(tmp_path, monkeypatch):
+def test_concurrent_clients_and_a_kill_under_load(tmp_path):
     out = tmp_path / "figures.json"
-    monkeypatch.setattr(sys, "argv", ["bench", "--toy", "--parts", "load", "kills", "--out", str(out)])
-    runpy.run_path(str(ROOT / "benchmarks/server.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "benchmarks/server.py"))["main"](
+        f"--toy --parts load kills --out {out}".split()
+    )
     figures = json.loads(out.read_text())
     for form in ("singles", "batches"):
         assert figures["load"][form]["largest_difference_from_alone"] < 1e-4
-    kills = figures["kills"]
-    assert kills["labels_learned"] == kills["labels_acknowledged"] > 0
-    assert kills["labels_lost"] == kills["ids_reused"] == 0
+    kills, labels = figures["kills"], figures["kills"]["labels"]
+    assert labels["learned"] == labels["acknowledged"] > 0 == labels["lost"] == kills["ids_reused"]
     assert kills["largest_difference_from_unkilled"] < 1e-4

@@ -22,15 +22,27 @@ from tfmcache.server.messages import Operation, Refusal, Result
 from tfmcache.server.metrics import Metrics
 from tfmcache.server.settings import MAX_BODY_BYTES
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_RETRY = [(b"retry-after", b"1")]
+_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: _RETRY, 503: _RETRY}
 
 
-def _json(content: Any, status: int = 200) -> Response:
-    return Response(to_json(content), status, _HEADERS.get(status), "application/json")
+class _Json(Response):
+    """Without the header handling that makes Starlette's own slow to build."""
+
+    background = None
+
+    def __init__(self, content: Any, status: int = 200) -> None:
+        self.body, self.status_code = to_json(content), status
+        self.raw_headers = [
+            (b"content-length", b"%d" % len(self.body)),
+            (b"content-type", b"application/json"),
+        ]
+        self.raw_headers += _HEADERS.get(status, ())
 
 
 def _respond(result: Result) -> Response:
-    return _json({key: value for key, value in result.items() if key != "status"}, result["status"])
+    content = result.copy()
+    return _Json(content, content.pop("status"))
 
 
 async def _refused(_: object, refusal: Any) -> Response:
@@ -39,7 +51,7 @@ async def _refused(_: object, refusal: Any) -> Response:
         return _respond(refusal.result)
     error = refusal.errors()[0]
     place = ".".join(str(part)[:80] for part in error["loc"]) or "body"
-    return _json({"detail": f"{place}: {error['msg'].removeprefix('Value error, ')}"}, 422)
+    return _Json({"detail": f"{place}: {error['msg'].removeprefix('Value error, ')}"}, 422)
 
 
 async def _read_body(receive: Receive) -> bytearray:
@@ -60,31 +72,37 @@ class _Front:
     def __init__(self, api: FastAPI, guard: Guard, metrics: Metrics) -> None:
         self.api, self.guard, self.metrics = api, guard, metrics
         self.posts = {
-            route.path: (get_type_hints(route.endpoint)["body"], route.endpoint)
+            route.path: (
+                get_type_hints(route.endpoint)["body"].__pydantic_validator__.validate_json,
+                route.endpoint,
+            )
             for route in api.routes
             if isinstance(route, APIRoute) and route.methods == {"POST"}
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (response := await self._route(scope, receive)):
+            self.metrics.requests[response.status_code] += 1
+            return await response(scope, receive, send)
+
         async def counting_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self.metrics.requests[message["status"]] += 1
             await send(message)
 
-        responder = await self._route(scope, receive) if scope["type"] == "http" else self.api
-        await responder(scope, receive, counting_send)
+        await self.api(scope, receive, counting_send)
 
-    async def _route(self, scope: Scope, receive: Receive) -> ASGIApp:
+    async def _route(self, scope: Scope, receive: Receive) -> Response | None:
         try:
             self.guard.check(scope)
             if scope["method"] != "POST" or scope["path"] not in self.posts:
-                return self.api
-            model, endpoint = self.posts[scope["path"]]
-            return await endpoint(model.model_validate_json(await _read_body(receive)))
+                return None
+            validate, endpoint = self.posts[scope["path"]]
+            return await endpoint(validate(await _read_body(receive)))
         except (Refusal, ValidationError) as refusal:
             return await _refused(scope, refusal)
         except asyncio.CancelledError:  # by a stop that has waited long enough
-            return _json({"detail": "the server is stopping"}, 503)
+            return _Json({"detail": "the server is stopping"}, 503)
 
 
 def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
@@ -100,9 +118,11 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
     guard, metrics = Guard(token), Metrics(dispatcher.queues)
 
     async def submit(operations: Sequence[Operation]) -> list[Result]:
-        start = time.perf_counter()
-        results = await dispatcher.submit(operations)
-        metrics.observe(operations, results, time.perf_counter() - start)
+        start, results = time.perf_counter(), []
+        for index, future in enumerate(dispatcher.submit(operations)):
+            results.append(await future)
+            metrics.operations[operations[index].op, results[-1]["status"]] += 1
+        metrics.seconds.observe(time.perf_counter() - start)
         return results
 
     async def answer(operation: Operation) -> Response:
@@ -127,7 +147,7 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
     async def batch(body: messages.Operations) -> Response:
         """Operations on any streams, in order. In a well-formed batch each succeeds or fails alone."""
         results = await submit(body.operations)
-        return _json({"failed": sum(result["status"] != 200 for result in results), "results": results})
+        return _Json({"failed": sum(result["status"] != 200 for result in results), "results": results})
 
     @app.get("/streams", response_model=messages.StreamPage)
     async def list_streams(after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 1000) -> Response:
@@ -135,7 +155,7 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
         pages = await dispatcher.ask_all("page", after, limit + 1)
         found = sorted((stream for page in pages for stream in page), key=lambda stream: stream["name"])
         last = found[limit - 1]["name"] if len(found) > limit else None
-        return _json({"streams": found[:limit], "next": last})
+        return _Json({"streams": found[:limit], "next": last})
 
     @app.get("/streams/{name:path}", response_model=messages.StreamInfo)
     async def inspect_stream(name: messages.Name) -> Response:
@@ -152,10 +172,10 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
         queues = dispatcher.queues
         problems = [f"shard {i}: {problem}" for i, queue in enumerate(queues) if (problem := queue.problem())]
         if not problems:
-            return _json({"status": "ok"})
+            return _Json({"status": "ok"})
         names = [name for queue in queues for name in queue.report.damaged]
         private = {"damaged": names} if guard.admits(request.scope) else {}
-        return _json({"status": "unhealthy", "detail": "; ".join(problems), **private}, 503)
+        return _Json({"status": "unhealthy", "detail": "; ".join(problems), **private}, 503)
 
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:

@@ -10,6 +10,7 @@ from tfmcache.errors import InputError
 
 FORMAT_VERSION = 2
 PAGE_BYTES = 4096
+WAL_BYTES = 16 * 2**20  # Each operation rewrites three pages of its stream; a long log copies them once.
 
 TABLES = {  # what a stream's numbers stand for in each
     "secrets": "0",
@@ -34,14 +35,16 @@ _SCHEMA = [
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=1, isolation_level=None)
+    db = sqlite3.connect(path, timeout=1, isolation_level=None, cached_statements=256)
     try:
         db.text_factory = lambda text: text.decode(errors="replace")  # one flipped bit makes a blob text
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA secure_delete = OFF")
-        db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
+        db.execute(f"PRAGMA journal_size_limit = {2 * WAL_BYTES}")
+        db.execute(f"PRAGMA wal_autocheckpoint = {WAL_BYTES // PAGE_BYTES}")
+        db.execute(f"PRAGMA cache_size = {WAL_BYTES // PAGE_BYTES}")
     except sqlite3.Error:
         db.close()
         raise

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tfmcache.server.messages import Operation, Refusal, Result
@@ -132,16 +133,16 @@ class Dispatcher:
         except (TimeoutError, Refusal):
             logger.warning("A shard did not close in time; the next start will replay its logs")
 
-    async def submit(self, operations: Sequence[Operation]) -> list[Result]:
+    def submit(self, operations: Sequence[Operation]) -> list[asyncio.Future[Result]]:
         # A checksum, because hash() differs between processes. The stored folders depend on this choice.
         queues = [self.queues[zlib.crc32(o.stream.encode()) % len(self.queues)] for o in operations]
-        if any(queue.length >= MAX_QUEUED for queue in queues):
+        if max(map(attrgetter("length"), queues), default=0) >= MAX_QUEUED:
             raise Refusal(429, f"{MAX_QUEUED:,} operations are already queued; send this again shortly")
-        loop = asyncio.get_running_loop()
-        futures = [loop.create_future() for _ in operations]
-        for queue, operation, future in zip(queues, operations, futures, strict=True):
-            queue.add(_Queued(operation, future, len(operations)))
-        return [await future for future in futures]
+        futures: list[asyncio.Future[Result]] = []
+        for index, queue in enumerate(queues):
+            futures.append(asyncio.Future())
+            queue.add(_Queued(operations[index], futures[-1], len(queues)))
+        return futures
 
     async def ask_all(self, method: str, *args: Any) -> list[Any]:
         return await asyncio.gather(*(queue.call(method, *args) for queue in self.queues))

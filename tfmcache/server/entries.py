@@ -6,6 +6,7 @@ moves between pages, even with `secure_delete`, wiping the secret is what makes 
 
 import hashlib
 import os
+import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from pydantic_core import from_json, to_json
 from tfmcache.server.database import PAGE_BYTES
 
 SECRET_BYTES, NONCE_BYTES = 32, 12
+STATEMENT_ROWS = 32  # few, so that a statement of every length stays prepared
 SNAPSHOT_PART_BYTES = 16 * 2**20  # SQLite holds at most 1 GB in a value
 
 
@@ -48,6 +50,7 @@ class Entries:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
         self.pending: defaultdict[int, dict[tuple[str, int], bytes | None]] = defaultdict(dict)  # by stream
+        self._nonces: list[bytes] = []
         self._secret = lru_cache(2**14)(self._read_secret)
 
     def create(self, uid: int) -> None:
@@ -91,17 +94,22 @@ class Entries:
 
     def flush(self, uids: Iterable[int]) -> None:
         """Write what is pending for these streams, within the caller's transaction."""
-        written, removed = defaultdict(list), defaultdict(list)
+        written, removed = defaultdict[str, list[Any]](list), defaultdict(list)
         for uid in uids:
             for (table, number), sealed in self.pending[uid].items():
                 if sealed is None:
                     removed[table].append((uid, number))
                 else:
-                    written[table].append((uid, number, sealed))
+                    written[table] += uid, number, sealed
         for table, places in removed.items():
             self.db.executemany(f"DELETE FROM {table} WHERE stream = ? AND number = ?", places)
-        for table, rows in written.items():
-            self.db.executemany(f"REPLACE INTO {table} VALUES (?, ?, ?)", rows)
+        # Not `executemany`, which gives up the GIL for every row, and then waits for the event loop.
+        for table, values in written.items():
+            for start in range(0, len(values), 3 * STATEMENT_ROWS):
+                part = values[start : start + 3 * STATEMENT_ROWS]
+                self.db.execute(
+                    f"REPLACE INTO {table} VALUES {','.join(['(?,?,?)'] * (len(part) // 3))}", part
+                )
 
     def read_snapshot(self, uid: int) -> tuple[bytes | None, int]:
         """The snapshot, and how many of the log's entries it stands for."""
@@ -121,7 +129,9 @@ class Entries:
             self.db.execute("INSERT INTO snapshots VALUES (?, ?, ?)", (uid, number, sealed))
 
     def _seal(self, table: str, uid: int, number: int, content: bytes | memoryview) -> bytes:
-        nonce = os.urandom(NONCE_BYTES)
+        if not self._nonces:
+            self._nonces = re.findall(b"(?s).{%d}" % NONCE_BYTES, os.urandom(1024 * NONCE_BYTES))
+        nonce = self._nonces.pop()
         return nonce + self._secret(uid)[1].encrypt(nonce, content, f"{table} {number}".encode())
 
     def _sealed(self, table: str, uid: int, number: int) -> bytes | None:

@@ -45,6 +45,7 @@ def open_pool(settings: Settings, store: Store) -> StreamPool:
     if made and not settings.upgrade:
         checkpoint, budget = checkpoint or _own_checkpoint(store), budget or int(made["budget"])
     pool = StreamPool(checkpoint, budget, settings.device)
+    pool.refuses_fractions = False  # a log may hold them
     wanted = {
         "shards": str(settings.shards),
         "fingerprint": pool.setup.checkpoint.fingerprint[:FINGERPRINT_DIGITS],

@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tfmcache.server.dispatcher import ShardQueue
-from tfmcache.server.messages import Operation, Result
 
 _GAUGES = {
     "streams": "Streams in the store.",
@@ -38,11 +37,6 @@ class Metrics(Collector):
         self.seconds = Histogram("tfmcache_request_seconds", about, registry=self.registry)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
-
-    def observe(self, operations: Sequence[Operation], results: Sequence[Result], seconds: float) -> None:
-        self.seconds.observe(seconds)
-        for operation, result in zip(operations, results, strict=True):
-            self.operations[operation.op, result["status"]] += 1
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from operator import add
 from typing import Any, NamedTuple
 
 from tfmcache.limits import SMALLEST_PROBABILITY
@@ -79,7 +80,7 @@ class Profile:
         blocks = self.hits if isinstance(counts, Hits) else self.coverage
         if not blocks or blocks[-1][0] == BLOCK_ROWS:
             blocks[:] = [*blocks[1 - BLOCKS :], [0] * len(counts)]
-        blocks[-1] = [total + count for total, count in zip(blocks[-1], counts, strict=True)]
+        blocks[-1] = list(map(add, blocks[-1], counts))
 
     def describe(self) -> dict[str, Any]:
         scored, *sums = Hits(*map(sum, zip(*self.hits, strict=True)))

@@ -18,6 +18,7 @@ from tfmcache.serving.pool import StreamPool
 # snapshots write for a row is a bounded multiple of the row's own size, however large the cache grows.
 LONG_LOG, LOG_SHARE = 1024, 1 / 16
 HUGE_LOG_BYTES = 32 * 2**20  # counts as long, in however few entries
+MEASURE_EVERY = 32  # entries
 SHORT_LOG = 32  # entries that are cheaper to replay than to replace by a snapshot
 
 
@@ -30,6 +31,7 @@ class Resident:
     profile: Profile
     applied: int  # entries of its log that the cache has taken in; fewer than all while it is being rebuilt
     size: int = 0
+    bank_bytes: int = 0
     used_at: float = 0.0
     # Since the last snapshot:
     entries: int = 0
@@ -75,7 +77,9 @@ class Residents:
         resident.entries += 1
         resident.labels += event.label is not None
         resident.log_bytes += size
-        self._measure(resident)
+        # A new bank is a leap in size. Other growth is slow, and slow to add up.
+        if resident.applied % MEASURE_EVERY == 0 or self._bank_bytes(resident) != resident.bank_bytes:
+            self._measure(resident)
         asked = resident.labels >= (self.settings.snapshot_every or math.inf)
         if asked or is_long(resident.entries, resident.log_bytes, resident.size):
             self.due[resident.profile.name] = None
@@ -119,6 +123,9 @@ class Residents:
             self.due.pop(name, None)
             self.pool.close(name)
 
+    def _bank_bytes(self, resident: Resident) -> int:
+        return bank.stream_bytes if (bank := self.pool[resident.profile.name].cache.bank) else 0
+
     def _measure(self, resident: Resident) -> None:
-        size = self.pool.nbytes(resident.profile.name)
+        size, resident.bank_bytes = self.pool.nbytes(resident.profile.name), self._bank_bytes(resident)
         self.size, resident.size = self.size + size - resident.size, size

@@ -4,18 +4,20 @@ import logging
 import secrets
 import shutil
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic_core import from_json, to_json
 
+from tfmcache.atomic import write_atomically
 from tfmcache.errors import InputError
 from tfmcache.server import database
 from tfmcache.server.database import transaction
 from tfmcache.server.entries import Damage, Entries
-from tfmcache.server.ledger import Ledger
 from tfmcache.server.migration import copy_format_1
 from tfmcache.server.profile import Profile
 
@@ -25,6 +27,48 @@ CHORE_ENTRIES = 1000  # checked or swept at a go
 logger = logging.getLogger("uvicorn.error")
 
 WRITE_ERRORS = (sqlite3.OperationalError, OSError)  # the disk's doing; other SQLite errors are damage
+
+Marks = dict[str, tuple[int, int]]  # by a stream's name: its uid, and the entries it has logged
+
+
+def _line(marks: Marks) -> bytes:
+    text = to_json(marks)
+    return b"\n%08x%s" % (zlib.crc32(text), text)  # the break comes first, to end a line that was torn
+
+
+class Ledger:
+    """How far each stream was acknowledged, kept outside SQLite.
+
+    SQLite takes a damaged write-ahead log for one that a crash cut short, and silently drops its commits.
+    The ledger is written after each commit and never synced, so it can be behind the store but not ahead.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.marks: Marks = {}
+        for line in path.read_bytes().split(b"\n")[1:]:
+            if line[8:] and line[:8] == b"%08x" % zlib.crc32(line[8:]):
+                self.marks |= from_json(line[8:])
+        self.file = path.open("ab", buffering=0)
+
+    def note(self, marks: Marks) -> None:
+        self.marks |= marks
+        line = _line(marks)
+        if self.file.write(line) < len(line):
+            raise OSError(f"{self.path.name} was written only in part")
+        if self.file.tell() > 2**20 + 1000 * len(self.marks):  # mostly lines that later ones outdate
+            self._rewrite(self.marks)
+
+    def forget(self, name: str) -> None:
+        self._rewrite({other: mark for other, mark in self.marks.items() if other != name})
+
+    def _rewrite(self, marks: Marks) -> None:
+        self.file.close()
+        try:
+            write_atomically(self.path, _line(marks))
+            self.marks = marks
+        finally:
+            self.file = self.path.open("ab", buffering=0)
 
 
 class Store:
@@ -154,7 +198,7 @@ class Store:
             self.mark_damaged(profile.name, f"its snapshot cannot be written ({error})")
         return False
 
-    def _note(self, marks: dict[str, tuple[int, int]]) -> None:
+    def _note(self, marks: Marks) -> None:
         try:
             if marks:
                 self.ledger.note(marks)
