@@ -1,20 +1,17 @@
 import json
 import pickle
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import metrics
 
-from tfmcache.evaluation.metrics import Scorecard
-from tfmcache.streams.files import load_arrays
-
-STREAMS = Path(__file__).parents[2] / "shared" / "streams"
+from tfmcache.evaluation.metrics import RegressionCard, Scorecard
 
 
-def scored(y, probabilities, chunks=1, **options):
-    scorecard = Scorecard(**options)
+def scored(y, probabilities, chunks=1, kind=Scorecard, **options):
+    scorecard = kind(**options)
     for rows in np.array_split(np.arange(len(y)), chunks):
         scorecard.update(np.asarray(y)[rows], np.asarray(probabilities)[rows])
     return scorecard
@@ -84,17 +81,9 @@ def test_the_curve_shows_a_drift_in_constant_memory():
     y = np.repeat([0, 1], 40_000)
     short, long = (scored(y[:rows], np.tile([1.0, 0.0], (rows, 1)), 20) for rows in (1000, 80_000))
     curve = long.curve()
-    assert curve["accuracy"] == [float(row <= 40_000) for row in curve["row"]]
+    assert curve["tfmcache"] == [float(row <= 40_000) for row in curve["row"]]
     assert curve["row"][-1] == 80_000
     assert len(pickle.dumps(long)) < len(pickle.dumps(short)) + 100
-
-
-@pytest.mark.skipif(not STREAMS.exists(), reason="the evaluation streams are not here")
-@pytest.mark.parametrize(("name", "published"), [("electricity", [0.853, 0.575]), ("noaa", [0.680, 0.686])])
-def test_baselines_equal_the_published_ones(name, published):
-    y = load_arrays(STREAMS / f"{name}.csv.gz").y
-    scores = scored(y, np.zeros((len(y), 0))).summary()
-    assert [round(scores["no_change"], 3), round(scores["majority"], 3)] == published
 
 
 @pytest.mark.parametrize("sharpness", [0.001, 1, 40])
@@ -123,3 +112,33 @@ def test_many_classes_are_averaged_also_if_one_comes_late():
     assert scores["average_precision"] == pytest.approx(metrics.average_precision_score(truth, p))
     recalls = metrics.recall_score(y, p.argmax(axis=1), average=None)
     assert [each["recall"] for each in scorecard.by_class()] == pytest.approx(recalls)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 2.0**40), (1e200, 0), (1e-200, 0)])
+@pytest.mark.parametrize(("delay", "chunks"), [(0, 1), (30, 40)])
+def test_regression_scores_equal_scikit_learn_at_any_scale(scale, offset, delay, chunks):
+    y, noise = np.random.default_rng(0).integers(-50, 50, (2, 500)) + np.arange(500.0) * [[1], [0]]
+    y[::7] = np.nan
+    forecasts = (y + noise)[:, None] + [0, -20, 40]
+    scores = scored(
+        y * scale + offset, forecasts * scale + offset, chunks, RegressionCard, delay=delay
+    ).summary()
+    known, rows = pd.Series(y).shift(delay + 1), ~np.isnan(y) & (np.arange(500) >= 100 + delay)
+    series = {"": forecasts[:, 0], "last_target_": known.ffill(), "running_mean_": known.expanding().mean()}
+    for prefix, given in series.items():
+        pair = y[rows], given[rows]
+        expected = (
+            metrics.r2_score(*pair),
+            metrics.mean_absolute_error(*pair),
+            metrics.root_mean_squared_error(*pair),
+        )
+        found = [scores[prefix + key] for key in ("r2", "mae", "rmse")]
+        assert np.divide(found, [1, scale, scale]) == pytest.approx(expected, rel=1e-5)
+    assert scores["coverage"] == pytest.approx(((noise >= -40) & (noise <= 20))[rows].mean(), abs=0.01)
+    assert scores["width"] / scale == pytest.approx(60)
+
+
+def test_a_constant_target_has_no_r2_and_no_answer_counts_as_the_mean():
+    short, long = (scored(np.full(n, 0.1), np.full((n, 3), np.nan), 7, RegressionCard) for n in (900, 90_000))
+    assert [long.summary()[key] for key in ("r2", "mae", "coverage", "width")] == [None, 0, None, None]
+    assert len(pickle.dumps(long)) < len(pickle.dumps(short)) + 100

@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 from tfmcache.cli import run_command
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench.command import main, parse_arguments, prepare
+from tfmcache.evaluation.bench.learners import graph_pools_mb, working_mb
 from tfmcache.evaluation.bench.measure import (
     Bench,
     accuracy_interval,
@@ -18,7 +19,6 @@ from tfmcache.evaluation.bench.measure import (
     difference_interval,
     parse_budgets,
 )
-from tfmcache.evaluation.bench.peak_memory import graph_pools_mb, working_mb
 from tfmcache.evaluation.bench.report import draw_report, gains
 from tfmcache.serving.reencode import InContextClassifier
 from tfmcache.serving.replay import Replay

@@ -9,7 +9,7 @@ from typing import NoReturn
 from tfmcache.errors import InputError
 
 COMMANDS = {  # each module has main(arguments)
-    "evaluate": ("tfmcache.evaluation.command", "score the model on a file"),
+    "evaluate": ("tfmcache.evaluation.evaluate", "score the model on a file"),
     "serve": ("tfmcache.server.command", "serve many named streams over HTTP"),
     "train": ("tfmcache.training.run", "pretrain a model"),
     "bench": ("tfmcache.evaluation.bench.command", "time the cache against re-encoding"),

@@ -52,6 +52,7 @@ def european(number):
 
 
 CLEAN = as_text()
+AMOUNTS = "a;y\n" + "".join(f"1;{i / 7}\n" for i in range(30))
 ARFF_HEADER = """% A comment
 @RELATION generators.Example -i 1
 @attribute\ta_day\tdate "dd/MM/yyyy"
@@ -120,7 +121,9 @@ def read(tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         stream = StreamFile(path, ReadOptions(**options), notes.append)
         chunks = list(stream)
-        labels = [stream.labels[code] if code >= 0 else None for _, y in chunks for code in y]
+        labels = [value for _, y in chunks for value in y.tolist()]
+        if stream.task == "classification":
+            labels = [stream.labels[code] if code >= 0 else None for code in labels]
         return [row.tolist() for x, _ in chunks for row in x], labels, " | ".join(notes)
 
     return read
@@ -132,6 +135,37 @@ def test_every_form_gives_what_the_row_encoder_gives(read, form):
     x, labels, _ = read(FORMS.get(form, CLEAN))
     assert x == [encoder.learn(dict(zip(NAMES, row[:3], strict=False))).tolist() for row in ROWS]
     assert labels == [row[3] for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    "form", [f for f in FORMS if "header" not in f and "needed" not in f and "for names" not in f]
+)
+def test_a_numeric_target_is_read_like_any_number(read, form):
+    assert read(FORMS[form], target="b_price", task="regression")[1] == [row[1] for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "is_number"),
+    [
+        (range(100), None, False),
+        (range(101), None, True),
+        (range(3), "regression", True),
+        (np.arange(20) / 2, None, False),
+        (np.arange(30) / 7, None, True),
+        (np.arange(30) / 7, "classification", False),
+    ],
+)
+@pytest.mark.parametrize("line", ["1,{}", '{{"a": 1, "y": {}}}', "{} 1:1"])
+def test_whatever_can_be_classes_is_unless_told(read, line, values, task, is_number):
+    rows = [values[0]] * 300 + list(values)
+    _, y, notes = read("\n".join(map(line.format, rows)), task=task)
+    assert y == rows if is_number else isinstance(y[-1], str)
+    assert ("--task regression" in notes) == (not task and not is_number)
+
+
+def test_a_blank_is_no_target(read):
+    y = read("a;y\n1;1.234,5\n2;\n3;NA\n4;-2\n", task="regression")[1]
+    assert_array_equal(y, [1234.5, np.nan, np.nan, -2])
 
 
 @pytest.mark.parametrize(
@@ -160,8 +194,10 @@ def test_guesses_are_reported(read, form, note):
         ("a;y\n1,5;u\n2,5;u\n3.5;u\n", "line 4: '3.5'"),
         ("a,y\n01/02/2024,u\n01/03/2024,u\n", "line 2: .* day or the month first"),
         ("a,y\n30/01/2024,u\n31/01/2024,u\nsoon,u\n", "line 4: 'soon'"),
-        ("a,y\n" + "".join(f"1,{i / 7}\n" for i in range(50)), "looks continuous"),
-        ("a,y\n" + "".join(f"1,{i}\n" for i in range(200)), "line 102: .* more than 100"),
+        ("a,y\n" + "".join(f"1,id{i}\n" for i in range(200)), "line 102: .* more than 100"),
+        *[(f"{AMOUNTS}1;{bad}\n", "line 32: '.*' in the target") for bad in ("high", "-inf", "2024-01-01")],
+        (AMOUNTS + "1;(2.5)\n", "line 32: .* not written like"),
+        (pd.DataFrame({"a": 1, "y": [*np.arange(30) / 7, np.inf]}).to_parquet(), "row 31: 'inf'"),
         (",".join(map("x{}".format, range(1002))) + "\n" + "1," * 1001 + "1\n", "1,001 feature columns"),
         ("a\tb\ty\nd\tc\td\n\t\tclass\nx\t1\tu\n", "Orange"),
         ("a\tb\ty\nx z\tcontinuous\tu v\nmeta\t\tclass\nx\t1\tu\n", "Orange"),
@@ -348,6 +384,7 @@ def test_load_arrays_pads_late_columns_and_stops_at_the_limit(tmp_path):
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, line):
     monkeypatch.setattr("tfmcache.streams.records.batch_rows", lambda width: 256)
     monkeypatch.setattr("tfmcache.streams.table.batch_rows", lambda width: 256)
+    monkeypatch.setattr("tfmcache.streams.files.TASK_ROWS", 256)
     peaks = []
     for rows in (2000, 8000):
         path = tmp_path / f"{rows}.csv"

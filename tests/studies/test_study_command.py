@@ -47,7 +47,8 @@ def study(tmp_path):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_study_names_learners_that_take_its_options(path, monkeypatch):
     monkeypatch.setattr("tfmcache.evaluation.studies._fingerprint", str)
-    study = load_study(path, ["streams=sine", "limit=10", "arrivals=false"])
+    stream = "val_arm" if path.stem == "regression" else "sine"
+    study = load_study(path, [f"streams={stream}", "limit=10", "arrivals=false"])
     assert {job.axes["learner"] for job in study.jobs()} == set(study.learners)
 
 
@@ -78,6 +79,15 @@ def test_variants_of_a_learner_are_compared_in_pairs(tmp_path):
     assert re.search(
         r"no decay \| [+-]0.\d+ ± 0.\d*[1-9]", report(tmp_path, "similarity", "similarity_paired")
     )
+
+
+def test_a_peer_of_a_regression_gets_intervals_from_its_errors(study):
+    peers = "learners=[no_change,river_linear]", "vary.last_target=[false,true]"
+    table = study("delay", "streams=val_plant", "limit=1500", "delay=0", "reports=null", *peers)
+    found = table.pivot(index=["learner", "last_target"], columns="metric", values="value")
+    last, plain, lagged = found.r2
+    assert last == pytest.approx(found.last_target_r2.iloc[0]) and lagged > max(last, plain)
+    assert found.coverage.between(0.85, 0.93).all()
 
 
 class Hoarder(Mine):
@@ -156,6 +166,9 @@ def test_cells_are_kept_until_what_they_depend_on_changes(study):
         ("options.extra_trees.depth=3 learners=extra_trees", "depth"),
         ("vary.depth=[1,2]", "takes the option 'depth'"),
         ("streams=nooa", "known streams"),
+        ("streams=val_arm", "Majority does no regression"),
+        ("learners=river_linear", "does no classification"),
+        ("streams=val_arm measures=windows", "only scores"),
         ("measures=speed", "unknown measure"),
         ("arrivals=true", "sine_label_arrives"),
         ("train=[steps=2]", "either a checkpoint"),

@@ -11,10 +11,18 @@ import pytest
 
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Task
-from tfmcache.evaluation.learners.memories import Cure, DualFifo, Fifo, HeldRow
-from tfmcache.evaluation.learners.reencoding import Reencoding, Selector, SizeVote
+from tfmcache.evaluation.learners.reencoding import (
+    MEMORIES,
+    Cure,
+    DualFifo,
+    HeldRow,
+    Reencoding,
+    Selector,
+    SizeVote,
+)
 from tfmcache.evaluation.learners.registry import find_learner
 from tfmcache.evaluation.learners.simple import CosineVote
+from tfmcache.evaluation.metrics import score
 from tfmcache.evaluation.prequential import prequential, task_of
 
 BAYES = "sklearn.naive_bayes:GaussianNB"
@@ -51,6 +59,15 @@ def test_each_peer_learns_a_threshold(name, package, options):
     stream = threshold_stream(400)
     learner = find_learner(name, options).build(task_of(stream))
     assert hits(learner, stream)[250:].mean() > 0.85
+
+
+@pytest.mark.parametrize("name", ["river_linear", "river_tree", pytest.param("knn", marks=needs_java)])
+@pytest.mark.parametrize("delay", [0, 3])
+def test_a_regressor_learns_from_the_last_target_that_it_was_asked_with(name, delay):
+    y = 1000 + np.random.default_rng(0).normal(size=delay + 1)  # each target mirrors the newest known one
+    stream = Stream("cycle", np.zeros((400, 1)), np.resize([*y, *(2001 - y)], 400))
+    learner = find_learner(name, {"last_target": True}).build(task_of(stream, delay))
+    assert score(stream.y, prequential(learner, stream, delay)["forecasts"], 300)["r2"] > 0.9
 
 
 @needs_java
@@ -102,7 +119,7 @@ def kept(memory, rows):
 
 def test_fifo_forgets_a_rare_class_and_dual_fifo_keeps_it():
     rows = [(0, 1), *[(value, 0) for value in range(1, 10)]]
-    assert kept(Fifo(4), rows) == [6, 7, 8, 9]
+    assert kept(MEMORIES["fifo"](4), rows) == [6, 7, 8, 9]
     assert kept(DualFifo(4, long_share=0.5), rows) == [0, 7, 8, 9]
 
 

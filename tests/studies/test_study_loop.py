@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tfmcache.errors import InputError
+from tfmcache.evaluation import measures
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner, Replayer
 from tfmcache.evaluation.learners.simple import Majority, NoChange
 from tfmcache.evaluation.prequential import prequential, task_of
-from tfmcache.evaluation.studies import measures
 
 
 def numbered(rows):

@@ -9,7 +9,7 @@ import pytest
 
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import load_stream
-from tfmcache.evaluation.metrics import Baselines
+from tfmcache.evaluation.metrics import score
 
 FILES = Path(__file__).parents[3] / "shared" / "streams"
 # rows, columns, No-Change and Majority; the last two are quoted from the paper's Table 9
@@ -24,10 +24,8 @@ PAPER = {
 
 
 def figures(stream):
-    return (
-        *stream.x.shape,
-        *((answers == stream.y)[100:].mean() for answers in Baselines().predict(stream.y)),
-    )
+    scores = score(stream.y, np.zeros((len(stream.y), 0)))
+    return *stream.x.shape, scores["no_change"], scores["majority"]
 
 
 @pytest.mark.skipif(not shutil.which("java"), reason="CapyMOA needs Java")

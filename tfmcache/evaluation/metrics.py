@@ -7,39 +7,17 @@ import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.limits import SMALLEST_PROBABILITY
+from tfmcache.streams.files import is_labelled
 
 NO_ANSWER = -1
 WARMUP_ROWS = 100
+INTERVAL = (0.05, 0.95)  # the quantiles whose coverage and width are scored
 RANKING_SCORES = ("roc_auc", "average_precision")
 _MOST_BINS = 8192
 _CONFIDENCE_BINS = 15
 _CURVE_POINTS = 200
 _FIRST_WINDOW = 100
-
-
-class Baselines:
-    """No-Change and Majority. A label is known once `delay` further rows have been predicted."""
-
-    def __init__(self, delay: int = 0) -> None:
-        self._hidden_rows = delay + 1
-        self._waiting = np.empty(0, np.int64)
-        self._newest = NO_ANSWER
-        self._counts = np.zeros(1, np.int64)
-
-    def predict(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Both baselines' answers for the next rows, whose labels are `y` (-1: none)."""
-        queue = np.concatenate([self._waiting, y])
-        due = max(0, len(queue) - self._hidden_rows)
-        self._waiting = queue[due:]
-        # The label that arrives just before each row.
-        arrived = np.concatenate([np.full(len(y) - due, NO_ANSWER), queue[:due]])
-        latest = np.maximum.accumulate(np.where(arrived >= 0, np.arange(len(y)), -1))
-        no_change = np.where(latest >= 0, arrived[latest], self._newest)
-
-        before = widened(self._counts, arrived.max() + 1)
-        counts = before + np.cumsum(arrived[:, None] == np.arange(len(before)), axis=0)  # (rows, classes)
-        self._newest, self._counts = int(no_change[-1]), counts[-1].copy()
-        return no_change, np.where(no_change >= 0, counts.argmax(axis=1), NO_ANSWER)
+_SHOWN_ROWS = 200
 
 
 class Ranking:
@@ -77,21 +55,58 @@ class Ranking:
         }
 
 
-class Scorecard:
-    """Scores every labelled row once `warmup` labels are due; chunk sizes do not matter."""
+class Card:
+    """Scores every labelled row once `warmup` labels are due; chunk sizes do not matter.
+
+    The baselines know a label once `delay` further rows have been predicted.
+    """
+
+    NONE: float  # in place of a label
+    SERIES: tuple[str, ...]  # the model, then its two baselines
 
     def __init__(self, warmup: int = WARMUP_ROWS, delay: int = 0) -> None:
         if warmup < 0 or delay < 0:
             raise InputError(f"the warm-up and the delay must be 0 or more, not {warmup} and {delay}")
         self.first_scored = warmup + delay  # no learner can answer before its first label arrives
-        self.rows = 0
-        self._baselines = Baselines(delay)
+        self.rows, self._delay, self._newest = 0, delay, self.NONE
+        self._waiting = np.full(0, self.NONE)
+        self._window = _FIRST_WINDOW
+        self._by_window = np.zeros((4, _CURVE_POINTS))  # scored rows, then a sum for each series
+
+    def _advance(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each of the next rows: its position, the label that arrives just before it, and the newest."""
+        queue = np.concatenate([self._waiting, y])
+        due = max(0, len(queue) - self._delay - 1)
+        arrived = np.concatenate([np.full(len(y) - due, self.NONE), queue[:due]])
+        latest = np.maximum.accumulate(np.where(is_labelled(arrived), np.arange(len(y)), -1))
+        newest = np.where(latest >= 0, arrived[latest], self._newest)
+        self._waiting, self._newest, self.rows = queue[due:], newest[-1], self.rows + len(y)
+        return np.arange(self.rows - len(y), self.rows), arrived, newest
+
+    def _add_to_curve(self, position: np.ndarray, values: np.ndarray) -> None:
+        while self.rows > self._window * _CURVE_POINTS:  # Merge neighbours, to keep the size fixed.
+            self._by_window = widened(self._by_window[:, ::2] + self._by_window[:, 1::2], _CURVE_POINTS)
+            self._window *= 2
+        self._by_window += [np.bincount(position // self._window, v, _CURVE_POINTS) for v in (None, *values)]
+
+    def curve(self) -> dict[str, list[float]]:
+        """Each series' accuracy or mean absolute error in at most 200 equal windows, which end at `row`."""
+        used = np.flatnonzero(self._by_window[0])
+        means = (self._by_window[1:, used] / self._by_window[0, used]).tolist()
+        ends = np.minimum((used + 1) * self._window, self.rows).tolist()
+        return {"row": ends, **dict(zip(self.SERIES, means, strict=True))}
+
+
+class Scorecard(Card):
+    NONE, SERIES = NO_ANSWER, ("tfmcache", "No-Change", "Majority")
+
+    def __init__(self, warmup: int = WARMUP_ROWS, delay: int = 0) -> None:
+        super().__init__(warmup, delay)
+        self._arrived = np.zeros(1, np.int64)  # labels, by class
         self._by_class = np.zeros((3, 0))  # true, predicted, both
         self._rankings: list[Ranking] = []
         self._loss = 0.0
         self._overconfidence = np.zeros(_CONFIDENCE_BINS)
-        self._window = _FIRST_WINDOW
-        self._by_window = np.zeros((4, _CURVE_POINTS))  # scored; right by the model, No-Change, Majority
 
     def update(self, y: np.ndarray, probabilities: np.ndarray) -> None:
         """`y` is (rows,), -1 for no label. `probabilities` is (rows, classes); all zeros is no answer."""
@@ -100,9 +115,10 @@ class Scorecard:
             raise ValueError(f"expected finite probabilities for {len(y)} rows, got {probabilities.shape}")
         if not len(y):
             return
-        position = np.arange(self.rows, self.rows + len(y))
-        self.rows += len(y)
-        no_change, majority = self._baselines.predict(y)
+        position, arrived, no_change = self._advance(y)
+        before = widened(self._arrived, arrived.max() + 1)
+        counts = before + np.cumsum(arrived[:, None] == np.arange(len(before)), axis=0)  # (rows, classes)
+        self._arrived, majority = counts[-1].copy(), np.where(no_change >= 0, counts.argmax(1), NO_ANSWER)
         scored = (y >= 0) & (position >= self.first_scored)
         classes = max(probabilities.shape[1], y.max() + 1, self._by_class.shape[1], 1)
         y, probabilities = y[scored], widened(probabilities[scored], classes)
@@ -117,7 +133,7 @@ class Scorecard:
         self._loss -= np.log(probabilities[np.arange(len(y)), y].clip(SMALLEST_PROBABILITY)).sum()
         bins = (confidence * _CONFIDENCE_BINS).astype(int).clip(0, _CONFIDENCE_BINS - 1)
         self._overconfidence += np.bincount(bins, confidence - right, _CONFIDENCE_BINS)
-        self._add_to_curve(position[scored], [y == y, right, no_change[scored] == y, majority[scored] == y])
+        self._add_to_curve(position[scored], np.array([answer, no_change[scored], majority[scored]]) == y)
 
     def summary(self) -> dict[str, Any]:
         """Plain numbers, ready for JSON; None where a score is undefined."""
@@ -153,32 +169,78 @@ class Scorecard:
             for (true, _, both), ranking in zip(self._by_class.T, self._rankings, strict=True)
         ]
 
-    def curve(self) -> dict[str, list[float]]:
-        """Accuracy in at most 200 equal windows; `row` is where each one ends."""
-        used = np.flatnonzero(self._by_window[0])
-        accuracy, no_change, majority = (self._by_window[1:, used] / self._by_window[0, used]).tolist()
-        ends = np.minimum((used + 1) * self._window, self.rows).tolist()
-        return {"row": ends, "accuracy": accuracy, "no_change": no_change, "majority": majority}
 
-    def _add_to_curve(self, position: np.ndarray, hits: list[np.ndarray]) -> None:
-        while self.rows > self._window * _CURVE_POINTS:  # Merge neighbours, to keep the size fixed.
-            self._by_window = widened(self._by_window[:, ::2] + self._by_window[:, 1::2], _CURVE_POINTS)
-            self._window *= 2
-        self._by_window += [np.bincount(position // self._window, hit, _CURVE_POINTS) for hit in hits]
+class RegressionCard(Card):
+    """Keeps roots of sums of squares, and measures from the first target, to work at any scale and offset."""
+
+    NONE, SERIES = np.nan, ("tfmcache", "last target", "running mean")
+
+    def __init__(self, warmup: int = WARMUP_ROWS, delay: int = 0) -> None:
+        super().__init__(warmup, delay)
+        self._origin, self._arrived = np.nan, np.zeros(2)  # the targets' count and sum
+        self._errors, self._intervals = np.zeros(3), np.zeros(3)  # by series; given, right, summed width
+        self._first, self._mean, self._spread = np.nan, 0.0, 0.0  # of the scored targets
+        self.newest_rows = np.zeros((0, 5))  # row, target, forecast, low, high
+
+    @np.errstate(all="ignore")
+    def update(self, y: np.ndarray, forecasts: np.ndarray) -> None:
+        """`y` is (rows,). `forecasts` is (rows, 3): a value and its interval. NaN is none of either."""
+        if not len(y):
+            return
+        position, arrived, last = self._advance(y)
+        self.newest_rows = np.vstack([self.newest_rows, np.c_[position + 1, y, forecasts]])[-_SHOWN_ROWS:]
+        if np.isnan(self._origin) and (has_come := is_labelled(arrived)).any():
+            self._origin = arrived[has_come][0]
+        sums = self._arrived + np.nancumsum(np.c_[is_labelled(arrived), arrived - self._origin], axis=0)
+        self._arrived, mean = sums[-1].copy(), self._origin + sums[:, 1] / sums[:, 0]
+        scored = is_labelled(y) & is_labelled(last) & (position >= self.first_scored)
+        if not scored.any():
+            return
+        y, last, mean, (value, low, high) = y[scored], last[scored], mean[scored], forecasts[scored].T
+        errors = np.abs([np.where(np.isnan(value), mean, value), last, mean] - y)
+        self._errors = np.hypot(self._errors, np.hypot.reduce(errors, axis=1))
+        self._intervals += [(low <= high).sum(), ((low <= y) & (y <= high)).sum(), np.nansum(high - low)]
+
+        # Chan's rule for joining two variances.
+        before = self._by_window[0].sum()
+        self._first = self._first if before else y[0]
+        y = y - self._first
+        shift, share = y.mean() - self._mean, len(y) / (before + len(y))
+        self._spread = np.hypot.reduce(np.r_[self._spread, shift * np.sqrt(before * share), y - y.mean()])
+        self._mean += shift * share
+        self._add_to_curve(position[scored], errors)
+
+    @np.errstate(all="ignore")
+    def summary(self) -> dict[str, Any]:
+        """Plain numbers, ready for JSON; None where a score is undefined."""
+        (scored, *absolute), (given, covered, width) = self._by_window.sum(axis=1), self._intervals
+        scores = {"coverage": covered / scored if given else np.nan, "width": width / given}
+        for prefix, total, norm in zip(
+            ("", "last_target_", "running_mean_"), absolute, self._errors, strict=True
+        ):
+            own = {"r2": 1 - (norm / self._spread) ** 2, "mae": total / scored, "rmse": norm / scored**0.5}
+            scores |= {prefix + key: value for key, value in own.items()}
+        finite = {key: float(value) if np.isfinite(value) else None for key, value in scores.items()}
+        return {"rows": self.rows, "scored": int(scored), **finite}
 
 
-def score(
-    y: np.ndarray, probabilities: np.ndarray, warmup: int = WARMUP_ROWS, delay: int = 0
-) -> dict[str, Any]:
-    """The summary of a whole stream."""
-    scorecard = Scorecard(warmup, delay)
-    scorecard.update(y, probabilities)
-    return scorecard.summary()
+def score(y: np.ndarray, given: np.ndarray, warmup: int = WARMUP_ROWS, delay: int = 0) -> dict[str, Any]:
+    """The summary of a whole stream, from its probabilities or its forecasts."""
+    card = (RegressionCard if y.dtype.kind == "f" else Scorecard)(warmup, delay)
+    card.update(y, given)
+    return card.summary()
 
 
 def answers(probabilities: np.ndarray) -> np.ndarray:
     """The most probable class of each row, or NO_ANSWER for a row of zeros."""
     return np.where(probabilities.any(axis=1), widened(probabilities, 1).argmax(axis=1), NO_ANSWER)
+
+
+def with_interval(answers: np.ndarray) -> np.ndarray:
+    """A regressor's answers as (rows, 3): the mean, and the ends of the interval that is scored."""
+    from tfmcache.models.targets import quantiles  # Imports torch.
+
+    return np.column_stack([answers[:, 0], quantiles(answers, INTERVAL)])
 
 
 def widened(array: np.ndarray, size: int) -> np.ndarray:

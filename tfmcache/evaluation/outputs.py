@@ -15,15 +15,26 @@ import numpy as np
 
 from tfmcache.atomic import replacing
 from tfmcache.errors import InputError
-from tfmcache.evaluation.metrics import RANKING_SCORES, answers
+from tfmcache.evaluation.metrics import RANKING_SCORES, Card, RegressionCard, answers
 from tfmcache.streams.files import STANDARD_INPUT
 
 PLOT_FORMATS = (".png", ".svg", ".pdf", ".jpg")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,10})(\.\d{0,3}[1-9])?")
 _FORMULA_OR_VALUE = re.compile(r"[=+\-@].*|\.?\d[\d\s.,:/eE%+-]*", re.DOTALL)
+# fmt: off
+_NAMES = {
+    "accuracy": "accuracy", "no_change": "  No-Change", "majority": "  Majority",
+    "balanced_accuracy": "balanced accuracy", "kappa": "kappa", "kappa_t": "temporal kappa",
+    "roc_auc": "ROC-AUC", "average_precision": "average precision", "log_loss": "log loss",
+    "calibration_error": "calibration error", "ms_per_row": "ms per row",
+}
+_REGRESSION_NAMES = {
+    "r2": "R2", "mae": "MAE", "rmse": "RMSE", "coverage": "in 90% interval", "width": "its mean width",
+    "ms_per_row": "ms per row",
+}
+# fmt: on
 
-
-# Takes a chunk's labels (rows,) and probabilities (rows, classes), and the names of those classes.
+# Takes a chunk's y and answers, and the names of any classes.
 Write = Callable[[np.ndarray, np.ndarray, Sequence[str]], None]
 
 
@@ -31,6 +42,10 @@ def is_standard_output(path: str | Path) -> bool:
     with suppress(OSError):
         return path == "-" or os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
     return False
+
+
+def is_pipe(path: str | Path) -> bool:
+    return is_standard_output(path) or (Path(path).exists() and not Path(path).is_file())
 
 
 def free_channel(*outputs: str | Path | None) -> TextIO:
@@ -74,6 +89,16 @@ def writing_predictions(path: str | Path) -> Iterator[Write]:
 
 
 @contextmanager
+def writing_forecasts(path: str | Path) -> Iterator[Write]:
+    with writing_text(path) as file:
+        table, numbers = csv.writer(file, lineterminator="\n"), count(1)
+        table.writerow(["row", "target", "prediction", "low", "high"])
+        yield lambda y, forecasts, _: table.writerows(
+            (next(numbers), *(v if v == v else "" for v in row)) for row in np.c_[y, forecasts].tolist()
+        )
+
+
+@contextmanager
 def writing_probabilities(path: str | Path) -> Iterator[Write]:
     """A CSV column for each class. Rows wait on disk, because the last one may bring a new class."""
     with writing_text(path) as file, tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as waiting:
@@ -111,24 +136,22 @@ def spreadsheet_text(label: str) -> str:
 
 
 def format_scores(scores: dict[str, Any]) -> str:
-    names = {
-        "accuracy": "accuracy",
-        "no_change": "  No-Change",
-        "majority": "  Majority",
-        "balanced_accuracy": "balanced accuracy",
-        "kappa": "kappa",
-        "kappa_t": "temporal kappa",
-        "roc_auc": "ROC-AUC",
-        "average_precision": "average precision",
-        "log_loss": "log loss",
-        "calibration_error": "calibration error",
-        "ms_per_row": "ms per row",
-    }
-    counts = "{rows:,} rows read, {scored:,} scored, {unlabelled:,} without a label".format(**scores)
+    counts = "target {target!r}: {rows:,} rows read, {scored:,} scored, {unlabelled:,} without a label"
+    if scores["task"] == "regression":
+        lines = [
+            f"{counts.format(**scores)}; regression",
+            f"{'':<18}{'tfmcache':>12}  last target running mean",
+        ]
+        for key, name in _REGRESSION_NAMES.items():
+            keys = [
+                column for column in (key, f"last_target_{key}", f"running_mean_{key}") if column in scores
+            ]
+            lines.append(f"{name:<18}" + " ".join(_figure(scores[key], "12.5g").rjust(12) for key in keys))
+        return "\n".join(lines)
     positive = scores["positive_class"]
     ranked = "mean over classes, each against the rest" if positive is None else f"positive: {positive!r}"
-    lines = [f"target {scores['target']!r}: {counts}; {len(scores['classes'])} classes"]
-    for key, name in names.items():
+    lines = [f"{counts.format(**scores)}; {len(scores['classes'])} classes"]
+    for key, name in _NAMES.items():
         remark = f"  ({ranked})" if key in RANKING_SCORES and scores[key] is not None else ""
         lines.append(f"{name:<18}{_figure(scores[key])}{remark}")
     lines.append("\n   scored    recall   ROC-AUC avg prec.  class")
@@ -138,24 +161,31 @@ def format_scores(scores: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _figure(score: float | None) -> str:
-    return "undefined" if score is None else f"{score:9.4f}"
+def _figure(score: float | None, style: str = "9.4f") -> str:
+    return "undefined" if score is None else format(score, style)
 
 
-def plot_curve(curve: dict[str, list[float]], title: str, path: Path) -> None:
+def draw(card: Card, title: str, path: Path) -> None:
+    """The score along the stream; under a regression's, its last rows with their intervals."""
     from matplotlib.figure import Figure  # Slow to import. Unlike pyplot, it needs no display.
 
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
-    marker = "o" if len(curve["row"]) < 20 else None
-    for key, name, width in [
-        ("accuracy", "tfmcache", 2),
-        ("no_change", "No-Change", 1),
-        ("majority", "Majority", 1),
-    ]:
-        axes.plot(curve["row"], curve[key], label=name, linewidth=width, marker=marker, zorder=1 + width)
+    regresses, curve = isinstance(card, RegressionCard), card.curve()
+    figure = Figure(figsize=(8, 7 if regresses else 4), layout="constrained")
+    axes, *below = figure.subplots(1 + regresses, squeeze=False).flat
+    ends = curve.pop("row")
+    for (name, points), width in zip(curve.items(), (2, 1, 1), strict=True):
+        axes.plot(
+            ends, points, "o-" if len(ends) < 20 else "-", label=name, linewidth=width, zorder=1 + width
+        )
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="row", ylabel="accuracy in each window")
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    axes.set_ylabel(f"{'mean absolute error' if regresses else 'accuracy'} in each window")
+    if isinstance(card, RegressionCard):
+        row, y, value, low, high = card.newest_rows.T
+        below[0].fill_between(row, low, high, alpha=0.25, linewidth=0, label="90% interval")
+        below[0].plot(row, value, linewidth=1, label="prediction")
+        below[0].plot(row, y, "k.", markersize=3, label="target")
+    for panel in figure.axes:
+        panel.set_xlabel("row")
+        panel.grid(alpha=0.3)
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, frameon=False)
     figure.savefig(path, dpi=150)

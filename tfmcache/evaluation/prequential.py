@@ -1,8 +1,11 @@
-"""The timed test-then-train loop."""
+"""The ways to take a learner over a stream: the timed test-then-train loop, weighed or not, and probes."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypedDict
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+from multiprocessing import get_context
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -10,19 +13,23 @@ from tqdm import tqdm
 from tfmcache.errors import InputError
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner, Replayer, Task
+from tfmcache.evaluation.learners.registry import LearnerSpec
 
+WINDOW = 1000  # rows between two weighings, or two points of a curve
+LATTICE_SIDE = 32
+SHOWN_ROWS = 100  # the newest labelled rows, drawn over a boundary
 
-class Trace(TypedDict):
-    """All that a pass leaves behind; every score and curve is computed from it."""
-
-    y: np.ndarray  # (rows,)
-    probabilities: np.ndarray  # (rows, classes); all zero where the learner had no answer
-    seconds: np.ndarray  # (rows,) wall clock to predict and learn, shared equally within a call
-    cpu_seconds: np.ndarray  # () of the whole process, which other load on the machine inflates far less
+# All that a pass leaves behind; every score and curve is computed from it:
+# y: (rows,)
+# probabilities: (rows, classes), all zero for no answer; or forecasts: (rows, 3), NaN for what is not given
+# seconds: (rows,) wall clock to predict and learn, shared equally within a call
+# cpu_seconds: () of the whole process, which other load on the machine inflates far less
+Trace = dict[str, np.ndarray]
 
 
 def task_of(stream: Stream, delay: int = 0, seed: int = 1) -> Task:
-    return Task(stream.x.shape[1], int(stream.y.max()) + 1, stream.nominal, delay, seed)
+    classes = 0 if stream.regresses else int(stream.y.max()) + 1
+    return Task(stream.x.shape[1], classes, stream.nominal, delay, seed)
 
 
 def _calls(learner: Learner | Replayer, stream: Stream, delay: int, queries: int) -> Iterator[Any]:
@@ -59,7 +66,8 @@ def prequential(
     """
     calls, rows = _calls(learner, stream, delay, queries), len(stream.y)
     # Written now, so that their pages do not pass for the learner's growth.
-    probabilities, seconds = np.full((rows, stream.y.max() + 1), 0, np.float32), np.full(rows, 0.0)
+    given = np.full((rows, 3), np.nan) if stream.regresses else np.full((rows, stream.y.max() + 1), 0, "f4")
+    seconds = np.full(rows, 0.0)
     done, cpu_start = 0, time.process_time()
     with tqdm(total=rows, unit="row", leave=False, disable=None) as progress:
         while done < rows:
@@ -67,12 +75,52 @@ def prequential(
             answers = next(calls)
             seconds[done : done + len(answers)] = (time.perf_counter() - start) / len(answers)
             for row, answer in enumerate(answers, done):
-                if (more := len(answer) - probabilities.shape[1]) > 0:  # classes learned before this stream
-                    probabilities = np.pad(probabilities, [(0, 0), (0, more)])
-                probabilities[row, : len(answer)] = answer
+                if (more := len(answer) - given.shape[1]) > 0:  # classes learned before this stream
+                    given = np.pad(given, [(0, 0), (0, more)])
+                given[row, : len(answer)] = answer
             done += len(answers)
             progress.update(len(answers))
             if watch:
                 watch(done)
     cpu_seconds = np.array(time.process_time() - cpu_start)
-    return Trace(y=stream.y, probabilities=probabilities, seconds=seconds, cpu_seconds=cpu_seconds)
+    kind = "forecasts" if stream.regresses else "probabilities"
+    return {"y": stream.y, kind: given, "seconds": seconds, "cpu_seconds": cpu_seconds}
+
+
+def weigh(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Trace:
+    """Also notes resident memory. In a new process, since memory that other cells freed would hide growth."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_weighed, spec, task, stream, queries).result()
+
+
+def _weighed(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Trace:
+    import psutil
+
+    resident = [(0, 0)]  # rows done and bytes, once in each window
+
+    def watch(done: int) -> None:
+        if done // WINDOW > resident[-1][0] // WINDOW:
+            resident.append((done, psutil.Process().memory_info().rss))
+
+    trace = prequential(spec.build(task), stream, task.delay, queries, watch)
+    return {**trace, "resident": np.array(resident)[1:]}
+
+
+def probe(spec: LearnerSpec, task: Task, stream: Stream, rows: Sequence[int]) -> Trace:
+    """Teach up to each of `rows`, then ask about a lattice whose other columns sit at their median."""
+    if not isinstance(learner := spec.build(task), Learner):
+        raise InputError("a replayed learner cannot be probed; use its row-by-row form")
+    if stream.x.shape[1] < 2 or max(rows) > len(stream.y):
+        raise InputError(f"probes need two columns and {max(rows)} rows; {stream.name} is {stream.x.shape}")
+    ticks = np.linspace(np.nanmin(stream.x[:, :2], 0), np.nanmax(stream.x[:, :2], 0), LATTICE_SIDE)
+    lattice = np.tile(np.nanmedian(stream.x, 0), (LATTICE_SIDE**2, 1))
+    lattice[:, :2] = np.stack(np.meshgrid(*ticks.T), axis=-1).reshape(-1, 2)
+    probability, label = [], []  # of (row, x0, x1, value)
+    for start, stop in pairwise([0, *sorted(rows)]):
+        for row in range(start, stop):
+            learner.predict(stream.x[row])  # some learners keep a record of their answers
+            learner.learn(stream.x[row], int(stream.y[row]))
+        answers = learner.predict_many(lattice)
+        probability += [(stop, *x[:2], answer[1:2].sum()) for x, answer in zip(lattice, answers, strict=True)]
+        label += [(stop, *stream.x[row, :2], stream.y[row] == 1) for row in range(stop)[-SHOWN_ROWS:]]
+    return {"probability": np.array(probability), "label": np.array(label)}

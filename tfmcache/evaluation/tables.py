@@ -39,6 +39,8 @@ def label(axis: str, value: object) -> str:
     """A name speaks for itself; a number needs its axis."""
     if isinstance(value, str):
         return LEARNERS[value].title if axis == "learner" and value in LEARNERS else value
+    if isinstance(value, bool | np.bool_):
+        return "no " * (not value) + axis.replace("_", " ")
     return f"{axis} {value:g}" if isinstance(value, float) else f"{axis} {value}"
 
 

@@ -9,8 +9,10 @@ import os
 import sys
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,24 +23,30 @@ from tfmcache.errors import InputError
 from tfmcache.streams.arff import is_arff, read_arff
 from tfmcache.streams.cells import Category, is_missing, read_value, tidy
 from tfmcache.streams.delimited import read_delimited
-from tfmcache.streams.formats import parsed
+from tfmcache.streams.formats import TextColumn, decimal_mark
 from tfmcache.streams.records import is_json, is_libsvm, read_json_lines, read_libsvm
-from tfmcache.streams.table import SAMPLE_ROWS, Note, ReadOptions, Table, check_names, find_column
+from tfmcache.streams.table import SAMPLE_ROWS, FileBatch, Note, ReadOptions, Table, check_names, find_column
 from tfmcache.streams.target import Target
 from tfmcache.streams.values import Column, RowEncoder
 
 STANDARD_INPUT = "-"
+TASK_ROWS, TASK_CELLS = 8192, 2**19  # read ahead, up to either, to tell classes from amounts
 
 
 class Chunk(NamedTuple):
     x: np.ndarray  # (rows, columns) float64, NaN for missing; later chunks may be wider
-    y: np.ndarray  # (rows,) int64, -1 for no label
+    y: np.ndarray  # (rows,) int64 class codes, -1 for no label; or float64 targets, NaN for none
+
+
+def is_labelled(y: np.ndarray) -> np.ndarray:
+    return ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
 
 
 class StreamFile:
     """Iterates once over the chunks of a file, or of "-" for standard input.
 
-    `target` names the label column and `labels[code]` each class so far. `note` is told of every guess.
+    From the first chunk on, `target` names the label column, `task` says what it holds, and `labels[code]`
+    names each class so far. `note` is told of every guess.
     """
 
     def __init__(
@@ -47,26 +55,27 @@ class StreamFile:
         self.path, self._options = str(path), options or ReadOptions()
         self._note = note or logging.getLogger(__name__).warning
         self.target: str | None = None
+        self.task: str | None = None
         self.labels: list[str] = []
         self.absent = np.nan  # a column's value in the rows before it appears
         self.rows_read = 0
         self.fraction_read: float | None = None  # unknown for a pipe
 
     def __iter__(self) -> Iterator[Chunk]:
-        return (Chunk(x, y) for x, y, _ in self.with_tokens())
+        return (Chunk(x, y) for x, y, _ in self.with_tokens(False))
 
-    def with_tokens(self) -> Iterator[tuple[np.ndarray, np.ndarray, list[list[int]]]]:
+    def with_tokens(self, wanted: bool = True) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
         """Each chunk's x and y, and its rows' categories and words: what `Replay.feed` takes."""
         encoder = RowEncoder()
         for features, y in self.raw_batches():
-            blocks = list(encoder.learn_columns(features, y >= 0))
-            tokens = encoder.column_tokens(features, len(y))
+            blocks = list(encoder.learn_columns(features, is_labelled(y)))
+            tokens = encoder.column_tokens(features, len(y)) if wanted else []
             for x in blocks:
                 yield x, y[: len(x)], tokens[: len(x)]
                 y, tokens = y[len(x) :], tokens[len(x) :]
 
     def raw_batches(self) -> Iterator[tuple[dict[str, Column], np.ndarray]]:
-        """Each batch's features by name, as `RowEncoder` takes them, and its class codes."""
+        """Each batch's features by name, as `RowEncoder` takes them, and its y."""
         name = "standard input" if self.path == STANDARD_INPUT else self.path
         try:
             with ExitStack() as stack:
@@ -76,7 +85,7 @@ class StreamFile:
                     raw = stack.enter_context(open(self.path, "rb"))
                     yield from self._batches(raw, os.path.getsize(self.path) if raw.seekable() else 0, stack)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+            raise type(error)(f"{name}: {error}") from None
         except UnicodeError as error:
             raise InputError(
                 f"{name}: not {self._options.encoding.removesuffix('-sig')} text ({error}); "
@@ -95,20 +104,37 @@ class StreamFile:
         ):
             raise InputError("--separator, --header, --decimal and --date-format do not apply to this format")
         self.target = name = find_column(table.names, options.target or table.names[-1])
-        target = Target(name, table, self._note)
-        self.labels, self.absent = target.classes.labels, table.absent
         as_text = {find_column(table.names, column) for column in options.text}
-        batches = (
-            parsed(table.batches, {name, *as_text}, options, self._note) if table.textual else table.batches
-        )
-        for features, lines in batches:
-            y = target.codes(features.pop(name, [None] * len(lines)), lines)
+        target = Target(name, table, self._note, "classification" if name in as_text else options.task)
+        first, rows = deque[FileBatch](), 0
+        while rows < min(TASK_ROWS, TASK_CELLS / len(table.names)) and (batch := next(table.batches, None)):
+            first.append(batch)
+            rows += len(batch.lines)
+        if not rows:
+            raise InputError("the file has no rows of data")
+        target.settle_task([batch.columns.get(name, ()) for batch in first], is_whole=batch is None)
+        self.task, self.labels, self.absent = target.task, target.classes.labels, table.absent
+
+        kept = as_text if self.task == "regression" else {name, *as_text}
+        texts = [cells for key, cells in first[0].columns.items() if type(cells) is tuple and key not in kept]
+        usual = decimal_mark(c for cells in texts[:50] if table.textual for c in cells[:SAMPLE_ROWS])
+        amounts = TextColumn(name, lambda _: None, usual, options.decimal, as_text="another --target")
+        reader = cache(lambda key: TextColumn(key, self._note, usual, options.decimal, options.date_format))
+        for features, lines in chain((first.popleft() for _ in range(len(first))), table.batches):
+            cells = features.pop(name, [None] * len(lines))
+            y = (
+                target.numbers(cells, lines, amounts)
+                if self.task == "regression"
+                else target.codes(cells, lines)
+            )
+            for key, cells in features.items():
+                if key in as_text:
+                    features[key] = _as_categories(cells)
+                elif table.textual and type(cells) is tuple:
+                    features[key] = reader(key).read(cells, lines)
             self.fraction_read = raw.tell() / size if size else None
             self.rows_read += len(y)
-            yield features | {key: _as_categories(features[key]) for key in as_text & features.keys()}, y
-        if not self.rows_read:
-            raise InputError("the file has no rows of data")
-        target.refuse_fractions(max(4, self.rows_read / 2))
+            yield features, y
 
     def _table(self, raw: Any, stack: ExitStack) -> Table:
         """The format is told by the content, so that pipes and odd extensions work."""
@@ -138,10 +164,10 @@ class StreamFile:
 
 
 def load_table(
-    path: str | Path, target: str | None = None, limit: int | None = None
+    path: str | Path, target: str | None = None, limit: int | None = None, task: str | None = None
 ) -> tuple[dict[str, Column], np.ndarray]:
-    """The raw features by name, and the class codes, of the whole file or its first `limit` rows."""
-    stream, batches = StreamFile(path, ReadOptions(target)), []
+    """The raw features by name, and y, of the whole file or its first `limit` rows."""
+    stream, batches = StreamFile(path, ReadOptions(target, task=task)), []
     for batch in stream.raw_batches():
         batches.append(batch)
         if limit is not None and stream.rows_read >= limit:
@@ -154,10 +180,12 @@ def load_table(
     return columns, np.concatenate([y for _, y in batches])[:limit]
 
 
-def load_arrays(path: str | Path, target: str | None = None, limit: int | None = None) -> Chunk:
+def load_arrays(
+    path: str | Path, target: str | None = None, limit: int | None = None, task: str | None = None
+) -> Chunk:
     """`load_table` as numbers. Columns are in the natural order of their names."""
-    columns, y = load_table(path, target, limit)
-    return Chunk(joined(RowEncoder().learn_columns(columns, y >= 0)), y)
+    columns, y = load_table(path, target, limit, task)
+    return Chunk(joined(RowEncoder().learn_columns(columns, is_labelled(y))), y)
 
 
 def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:

@@ -3,17 +3,16 @@
 import datetime as dt
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tfmcache.errors import InputError
 from tfmcache.streams.cells import MISSING_TEXT, read_value
-from tfmcache.streams.table import SAMPLE_ROWS, FileBatch, Note, ReadOptions
+from tfmcache.streams.table import Note
 from tfmcache.streams.values import Column
 
 _GROUPING = {".": ", '\xa0\u202f", ",": ". '\xa0\u202f"}  # by decimal mark
@@ -25,7 +24,7 @@ _NUMBER = {
 }
 _TO_PLAIN = {mark: str.maketrans(mark, ".", group) for mark, group in _GROUPING.items()}
 _WITH_UNIT = re.compile(r"([$€£¥]?) ?([-+\u2212]?\d(?:[\d.,'\s]*\d)?)(\s?[%$€£¥]|\s?°[CF]?|\s[^\W\d][\w/]*|)")
-_DECORATED_NUMBER = re.compile(
+DECORATED_NUMBER = re.compile(
     rf"[-+($€£¥\s]*({_NUMBER['.'].pattern}|{_NUMBER[','].pattern})([-)%$€£¥]|\s[^\W\d]\S*)?\s*"
 )
 _ADDRESS = re.compile(r"\d+(\.\d+){3}")  # 192.168.100.200 is no proof of points between thousands.
@@ -34,25 +33,6 @@ _DATE = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3\d{4}|\d\d?/\d\d?/\d\d"
     r"|[A-Za-z]{3,9} \d\d?,? \d{4})([ T,]+\d\d?:\d\d.*)?"
 )
-
-
-def parsed(
-    batches: Iterable[FileBatch], kept: set[str], options: ReadOptions, note: Note
-) -> Iterator[FileBatch]:
-    """The batches with their columns of text read as numbers or dates where they are, except those `kept`."""
-    readers: dict[str, TextColumn] = {}
-    usual_decimal = None
-    for columns, lines in batches:
-        texts = {name: cells for name, cells in columns.items() if type(cells) is tuple and name not in kept}
-        if not readers:
-            usual_decimal = decimal_mark(
-                c for cells in islice(texts.values(), 50) for c in cells[:SAMPLE_ROWS]
-            )
-        for name, cells in texts.items():
-            if name not in readers:
-                readers[name] = TextColumn(name, note, usual_decimal, options.decimal, options.date_format)
-            columns[name] = readers[name].read(cells, lines)
-        yield FileBatch(columns, lines)
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
@@ -74,6 +54,7 @@ class TextColumn:
     usual_decimal: str | None  # what the file's other columns prove
     decimal: str | None = None
     date_format: str | None = None
+    as_text: str = "--text"  # how else a cell that is no number could be read
     _unit: tuple[str, str] | None = None  # before and after every number
     _dated: bool = False
     _numbers_less_words: int = 0  # counts each batch's distinct cells
@@ -148,7 +129,9 @@ class TextColumn:
                 if isinstance(number := read_value(text.translate(_TO_PLAIN[mark or "."])), float):
                     values[cell] = number
             elif mark == "," and _NUMBER["."].fullmatch(text):
-                raise self._error(cell, cells, lines, "has a decimal point among decimal commas", "--text")
+                raise self._error(
+                    cell, cells, lines, "has a decimal point among decimal commas", self.as_text
+                )
         return values
 
     def _dates(self, words: list[str], cells: Sequence[str], lines: Sequence[int]) -> dict[str, Any]:
@@ -181,9 +164,9 @@ class TextColumn:
             words
             and self._has_values
             and not self._first_word
-            and all(map(_DECORATED_NUMBER.fullmatch, words))
+            and all(map(DECORATED_NUMBER.fullmatch, words))
         ):
-            raise self._error(words[0], cells, lines, "is not written like the other numbers", "--text")
+            raise self._error(words[0], cells, lines, "is not written like the other numbers", self.as_text)
         if words and not self._first_word:
             self._first_word = lines[cells.index(words[0])], words[0]
         if self._first_word and self._has_values:

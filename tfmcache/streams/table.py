@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tfmcache.errors import InputError
+from tfmcache.errors import InputError, unknown
 from tfmcache.limits import MAX_COLUMNS
 from tfmcache.streams.values import Column
 
 Note = Callable[[str], None]  # Tells the user of a decision that the file left open.
+TASKS = ("classification", "regression")
 SAMPLE_ROWS = 200  # from which a file's format and layout are worked out
 
 
@@ -27,8 +28,11 @@ class ReadOptions:
     date_format: str | None = None
     text: Sequence[str] = ()  # columns to read as categories, whatever they hold
     encoding: str = "utf-8-sig"
+    task: str | None = None
 
     def __post_init__(self) -> None:
+        if self.task not in (None, *TASKS):
+            raise unknown("task", self.task, TASKS)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise InputError(f"the separator must be one character, such as ';', not {self.separator!r}")
         try:

@@ -11,8 +11,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from tfmcache.errors import InputError
-from tfmcache.evaluation.bench import peak_memory
-from tfmcache.evaluation.bench.learners import Cached, Reencoded
+from tfmcache.evaluation.bench.learners import PEAK_MEMORY, Cached, Reencoded
 from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner
 from tfmcache.evaluation.metrics import score
@@ -124,7 +123,7 @@ class Bench:
             "checkpoint": self.setup.checkpoint.name,
             "model": {"family": config.model, "mask": config.mask, "window": config.window},
             "stream": {"name": self.stream.name, "columns": self.stream.x.shape[1], "start": self.start},
-            "peak_mb_method": peak_memory.DEFINITION,
+            "peak_mb_method": PEAK_MEMORY,
             "hardware": describe_hardware(self.setup.device),
         }
 

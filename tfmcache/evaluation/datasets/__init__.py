@@ -1,7 +1,9 @@
 """Streams by name: read from a folder the user names, generated, or fetched by CapyMOA or River."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,62 @@ import numpy as np
 import pandas as pd
 
 from tfmcache.errors import InputError
-from tfmcache.evaluation.datasets.stream import Stream
 from tfmcache.evaluation.datasets.validation import RETURNS, SUITE, Labelled
-from tfmcache.streams.files import load_table
+from tfmcache.streams.files import is_labelled, joined, load_table
+from tfmcache.streams.values import RowEncoder
 
 SUFFIXES = (".csv.gz", ".csv", ".arff")
+REGRESSION = ("bike", "california_housing", "elevators", "fried", "kings_county", "metrotraffic")
 USP = "the USP data stream repository (https://sites.google.com/view/uspdsrepository)"
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Rows in arrival order. Classes are numbered in the order of their first appearance."""
+
+    name: str
+    x: np.ndarray  # (rows, columns) float64
+    y: np.ndarray  # (rows,) int64 classes, or float64 targets
+    nominal: dict[int, int] = field(default_factory=dict)  # column -> its number of values
+    drifts: tuple[int, ...] = ()  # the first row of each new concept, where that is known
+    raw: pd.DataFrame | None = None  # the values that x was encoded from
+    arrivals: np.ndarray | None = None  # (rows,) the row just before which each label comes, if not the next
+    tokens: list[list[int]] | None = None  # each row's categories and words
+
+    @classmethod
+    def encode(cls, name: str, raw: pd.DataFrame, labels: Any) -> "Stream":
+        """The one way from raw values to the model's rows. Only earlier rows decide a row's codes."""
+        encoder, columns = RowEncoder(), {key: raw[key].to_numpy() for key in raw}
+        x = joined(encoder.learn_columns(columns, np.ones(len(raw), bool)))
+        return cls(name, x, _coded(labels), raw=raw, tokens=encoder.column_tokens(columns, len(raw)))
+
+    @property
+    def regresses(self) -> bool:
+        return self.y.dtype.kind == "f"
+
+    def rows(self) -> Iterator[tuple[dict[Any, Any], Any]]:
+        """Raw values by name, with the label, as River's datasets give them."""
+        raw = pd.DataFrame(self.x).add_prefix("x") if self.raw is None else self.raw
+        return zip(raw.to_dict("records"), self.y.tolist(), strict=True)
+
+    @cached_property
+    def digest(self) -> str:
+        raw = None if self.raw is None else pd.util.hash_pandas_object(self.raw, index=False).to_numpy()
+        arrays = [part.tobytes() for part in (self.x, self.y, raw, self.arrivals) if part is not None]
+        return hashlib.sha256(b"".join(arrays) + repr(self.nominal).encode()).hexdigest()
+
+    def shuffled(self, block: int, seed: int) -> "Stream":
+        """Permute the rows inside each block, which removes short-range order and keeps drift."""
+        rows = len(self.y)
+        order = np.lexsort((np.random.default_rng(seed).random(rows), np.arange(rows) // block))
+        raw = None if self.raw is None else self.raw.iloc[order]
+        tokens = self.tokens and [self.tokens[row] for row in order]
+        return replace(self, x=self.x[order], y=_coded(self.y[order]), raw=raw, tokens=tokens)
+
+
+def _coded(labels: Any) -> np.ndarray:
+    y = np.asarray(labels)
+    return y if y.dtype.kind == "f" else pd.factorize(y)[0]
 
 
 @dataclass(frozen=True)
@@ -125,6 +177,7 @@ ORIGINS = {
     "insteval": Origin(publisher="InstEval in R's lme4 (shuffled)"),
     "flights": Origin(publisher="R's nycflights13"),
     "sms_spam": Origin(_sms_spam),
+    **dict.fromkeys(REGRESSION, Origin(publisher="SAMLB's regression data (the first 12,000 rows)")),
     **{name: Origin(lambda _, make=make: make()) for name, make in SUITE.items()},  # type: ignore[misc]
     "val_returning": Origin(lambda _: SUITE["val_returning"](), drifts=RETURNS),
 }
@@ -156,11 +209,12 @@ def _arrivals(name: str, folder: str | Path | None, rows: int) -> np.ndarray:
     return before_row
 
 
-def _labelled(name: str, folder: str | Path | None, limit: int | None, origin: Origin) -> Labelled:
+def _labelled(name: str, folder: str | Path | None, limit: int | None, task: str | None) -> Labelled:
+    origin = ORIGINS.get(name, Origin())
     if path := _find(name, folder):
-        columns, y = load_table(path, limit=limit)
-        if (y < 0).any():
-            raise InputError(f"row {np.argmax(y < 0) + 1} of {name} has no label; a study needs every label")
+        columns, y = load_table(path, limit=limit, task=task)
+        if not (known := is_labelled(y)).all():
+            raise InputError(f"row {known.argmin() + 1} of {name} has no label; a study needs every label")
         # As objects, so that pandas converts no value.
         raw = {key: pd.Series(cells, dtype=getattr(cells, "dtype", object)) for key, cells in columns.items()}
         return pd.DataFrame(raw), y
@@ -179,13 +233,17 @@ def _labelled(name: str, folder: str | Path | None, limit: int | None, origin: O
 
 
 def load_stream(
-    name: str, folder: str | Path | None = None, limit: int | None = None, arrivals: bool = False
+    name: str,
+    folder: str | Path | None = None,
+    limit: int | None = None,
+    arrivals: bool = False,
+    task: str | None = None,
 ) -> Stream:
     """The first `limit` rows of a stream. A file in `folder` comes before a generator or a download."""
     if folder is not None and not Path(folder).is_dir():
         raise InputError(f"the stream folder {folder} does not exist")
     origin = ORIGINS.get(name, Origin())
-    raw, y = _labelled(name, folder, limit, origin)
+    raw, y = _labelled(name, folder, limit, task)
     table = pd.DataFrame(raw).add_prefix("x") if isinstance(raw, np.ndarray) else raw
     stream = Stream.encode(name, table[:limit], y[:limit])
     return replace(

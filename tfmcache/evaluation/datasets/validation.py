@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tfmcache.evaluation.datasets.numeric import NUMERIC, autoregressive
+
 Labelled = tuple[np.ndarray | pd.DataFrame, np.ndarray]  # numbers or raw values, and their labels
 CONCEPT_ROWS = 3000
 # The concept and the rows of each visit: absences run from 2,700 rows to 11,700.
@@ -47,10 +49,7 @@ def _bundled(name: str) -> Callable[[], Labelled]:
 
 
 def _autoregressive(random: np.random.Generator, rows: int, memory: np.ndarray) -> np.ndarray:
-    series = random.normal(size=(rows, len(memory))) * np.sqrt(1 - memory**2)
-    for row in range(1, rows):
-        series[row] += memory * series[row - 1]
-    return series
+    return autoregressive(random.normal(size=(rows, len(memory))) * np.sqrt(1 - memory**2), memory)
 
 
 def _load_alarm() -> Labelled:
@@ -253,5 +252,5 @@ LONG: dict[str, Callable[[], Labelled]] = {
     "val_ratings": _ratings,
     "val_devices": _devices,
 }
-SUITE = SHORT | LONG
-GROUPS = {"val_short": list(SHORT), "val_long": list(LONG)}  # a study may list these among its streams
+SUITE = SHORT | LONG | NUMERIC
+GROUPS: dict[str, Iterable[str]] = {"val_short": SHORT, "val_long": LONG, "val_numeric": NUMERIC}

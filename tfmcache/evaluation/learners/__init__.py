@@ -15,7 +15,7 @@ class Task:
     """What a learner is told before the first row. Its constructor takes this, then its own options."""
 
     columns: int
-    classes: int
+    classes: int  # 0 if the target is a number
     nominal: dict[int, int] = field(default_factory=dict)  # column -> its number of values
     delay: int = 0  # rows between a query and the newest label
     seed: int = 1
@@ -28,10 +28,13 @@ class Learner(ABC):
 
     @abstractmethod
     def predict(self, x: Any) -> np.ndarray:
-        """Class probabilities for one row (columns,). Trailing zeros may be left off, even all of them."""
+        """Class probabilities for one row (columns,), or a value and perhaps the ends of its 90% interval.
+
+        Trailing zeros may be left off the probabilities. An empty array is no answer.
+        """
 
     @abstractmethod
-    def learn(self, x: Any, y: int) -> None:
+    def learn(self, x: Any, y: Any) -> None:
         """Take one labelled row."""
 
     def predict_many(self, x: Any) -> Sequence[np.ndarray]:
@@ -44,7 +47,7 @@ class Replayer(ABC):
 
     @abstractmethod
     def replay(self, stream: Stream) -> Iterator[np.ndarray]:
-        """Probabilities (rows, classes so far) for one chunk after another."""
+        """Answers (rows, classes so far or 3) for one chunk after another."""
 
 
 def one_hot(label: int | None) -> np.ndarray:

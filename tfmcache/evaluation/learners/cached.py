@@ -14,6 +14,7 @@ from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner, Replayer, Task
 from tfmcache.evaluation.learners.libraries import Dicts
 from tfmcache.evaluation.learners.simple import CosineVote
+from tfmcache.evaluation.metrics import with_interval
 
 REPLAY_ROWS = 2048  # a chunk, whose rows share its time
 
@@ -57,11 +58,16 @@ class Replayed(Replayer):
         from tfmcache.serving.replay import Replay
 
         self.model = Replay(checkpoint, budget=budget, delay=task.delay, device=device)
+        if getattr(self.model.setup.model, "regresses", False) == bool(task.classes):
+            raise InputError(
+                f"{self.model.setup.checkpoint.name} does not predict this stream's kind of target"
+            )
 
     def replay(self, stream: Stream) -> Iterator[np.ndarray]:
         for start in range(0, len(stream.y), REPLAY_ROWS):
             rows = slice(start, start + REPLAY_ROWS)
-            yield self.model.feed(stream.x[rows], stream.y[rows], stream.tokens and stream.tokens[rows])
+            answers = self.model.feed(stream.x[rows], stream.y[rows], stream.tokens and stream.tokens[rows])
+            yield with_interval(answers) if stream.regresses else answers
 
 
 @dataclass

@@ -1,5 +1,9 @@
 """Adapters over the stream learners of CapyMOA, River and SAMLB."""
 
+import inspect
+import pkgutil
+from collections import deque
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -9,21 +13,25 @@ from tfmcache.evaluation.learners import Learner, Task, one_hot
 from tfmcache.evaluation.learners.simple import Majority
 
 
+def _moa_schema(task: Task) -> Any:
+    """MOA's trees split a nominal column by value and a numeric one by threshold."""
+    from capymoa.stream import Schema
+
+    sizes = {f"x{column}": size for column, size in task.nominal.items()} | {"class": task.classes}
+    categories = {name: [str(value) for value in range(size)] for name, size in sizes.items() if size}
+    return Schema.from_custom(
+        [*(f"x{column}" for column in range(task.columns)), "class"], "class", categories
+    )
+
+
 class CapyMOA(Learner):
     """The class `model` of `capymoa.classifier`. Importing it starts Java."""
 
     def __init__(self, task: Task, model: str, **options: Any) -> None:
         from capymoa import classifier
         from capymoa.core import Instance, LabeledInstance
-        from capymoa.stream import Schema
 
-        # MOA's trees split a nominal column by value and a numeric one by threshold.
-        sizes = {f"x{column}": size for column, size in task.nominal.items()} | {"class": task.classes}
-        self.schema = Schema.from_custom(
-            features=[*(f"x{column}" for column in range(task.columns)), "class"],
-            target="class",
-            categories={name: [str(value) for value in range(size)] for name, size in sizes.items()},
-        )
+        self.schema = _moa_schema(task)
         self.model = getattr(classifier, model)(schema=self.schema, random_seed=task.seed, **options)
         self.query, self.example = Instance.from_array, LabeledInstance.from_array
         # The votes of ARF and SRP overflow on about one row in a hundred, and CapyMOA then gives no answer.
@@ -117,3 +125,46 @@ class AutoML(Dicts):
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         return one_hot(self.model.predict_one(self.features(x)))
+
+
+class Regressor(Learner):
+    """A regressor of CapyMOA or River by its import path. `last_target` gives it that as one more column."""
+
+    def __init__(self, task: Task, model: str, last_target: bool = False, **options: Any) -> None:
+        build = _moa_regressor if model.startswith("capymoa") else _river_regressor
+        task = replace(task, columns=task.columns + last_target)
+        self.ask, self.teach = build(task, pkgutil.resolve_name(model), **options)
+        self.targets: deque[float] = deque(maxlen=(task.delay + 1) * last_target)
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        if self.targets.maxlen and not self.targets:
+            return np.zeros(0)
+        return np.array([self.ask(np.append(x, self.targets[-1]) if self.targets else x)], float)
+
+    def learn(self, x: np.ndarray, y: float) -> None:
+        """With the target that was the newest when this row was asked about."""
+        self.teach(np.append(x, self.targets[0] if self.targets else y) if self.targets.maxlen else x, y)
+        self.targets.append(y)
+
+
+def _moa_regressor(task: Task, kind: Any, **options: Any) -> tuple[Any, Any]:
+    from capymoa.core import Instance, RegressionInstance
+
+    model = kind(schema=(schema := _moa_schema(task)), random_seed=task.seed, **options)
+    return (
+        lambda x: model.predict(Instance.from_array(schema, x)),
+        lambda x, y: model.train(RegressionInstance.from_array(schema, x, y)),
+    )
+
+
+def _river_regressor(task: Task, kind: Any, **options: Any) -> tuple[Any, Any]:
+    """On standardised columns and targets, without which River's linear models and leaves diverge."""
+    from river.preprocessing import StandardScaler, TargetStandardScaler
+
+    seed = {"seed": task.seed} if "seed" in inspect.signature(kind).parameters else {}
+    model = StandardScaler() | TargetStandardScaler(kind(**seed | options))
+
+    def present(x: np.ndarray) -> dict[int, float]:
+        return {column: value for column, value in enumerate(x.tolist()) if value == value}
+
+    return lambda x: model.predict_one(present(x)), lambda x, y: model.learn_one(present(x), y)

@@ -2,12 +2,13 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfmcache.errors import InputError, unknown
 from tfmcache.evaluation.learners import Learner, Replayer, Task
+from tfmcache.streams.table import TASKS
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class LearnerSpec:
     path: str
     options: dict[str, Any] = field(default_factory=dict)
     title: str = ""  # its name in tables and figures
+    tasks: Sequence[str] = TASKS
 
     @property
     def constructor(self) -> Callable[..., Learner | Replayer]:
@@ -39,9 +41,16 @@ class LearnerSpec:
             raise InputError(f"the learner {self.path} cannot take a task and {options}: {error}") from error
         return replace(self, options=self.options | options)
 
+    def for_task(self, regresses: bool) -> "LearnerSpec":
+        """With the shipped regressor in the place of the default classifier, if the target is a number."""
+        if TASKS[regresses] not in self.tasks:
+            raise InputError(f"the learner {self.title} does no {TASKS[regresses]}; see task=")
+        twin = REGRESSORS.get(self.options.get("checkpoint", "")) if regresses else None
+        return self.with_options(checkpoint=twin) if twin else self
+
     def build(self, task: Task) -> Learner | Replayer:
         try:
-            learner = self.constructor(task, **self.options)
+            learner = self.constructor(task, **self.for_task(not task.classes).options)
         except TypeError as error:  # an option that the constructor handed on to its library
             raise InputError(f"cannot build {self.path} with {self.options}: {error}") from error
         if not isinstance(learner, Learner | Replayer):
@@ -49,8 +58,12 @@ class LearnerSpec:
         return learner
 
 
-def _builtin(title: str, path: str, **options: Any) -> LearnerSpec:
-    return LearnerSpec(f"{__package__}.{path}", options, title)
+def _builtin(title: str, path: str, tasks: Sequence[str] = TASKS[:1], **options: Any) -> LearnerSpec:
+    return LearnerSpec(f"{__package__}.{path}", options, title, tasks)
+
+
+def _regressor(title: str, model: str, **options: Any) -> LearnerSpec:
+    return _builtin(title, "libraries:Regressor", TASKS[1:], model=model, **options)
 
 
 def _reencoding(title: str, estimator: str, wrapper: str = "Reencoding", **options: Any) -> LearnerSpec:
@@ -59,15 +72,16 @@ def _reencoding(title: str, estimator: str, wrapper: str = "Reencoding", **optio
 
 IN_CONTEXT = "tfmcache.serving.reencode:InContextClassifier"
 OURS: dict[str, Any] = {"checkpoint": None, "device": None, "skim": True}
+REGRESSORS = {None: "regressor", "untrained": "untrained:regressor"}
 HERE = f"{__package__}.reencoding"
 
 LEARNERS = {
-    "tfmcache": _builtin("tfmcache", "cached:Replayed", checkpoint=None),
-    "tfmcache_rows": _builtin("tfmcache row by row", "cached:Rows", checkpoint=None),
-    "tfmcache_dicts": _builtin("StreamClassifier", "cached:Classifier", checkpoint=None),
-    "untrained": _builtin("untrained tfmcache", "cached:Replayed", checkpoint="untrained"),
+    "tfmcache": _builtin("tfmcache over a file", "cached:Replayed", TASKS, checkpoint=None),
+    "tfmcache_rows": _builtin("tfmcache on arrays", "cached:Rows", checkpoint=None),
+    "tfmcache_dicts": _builtin("tfmcache row by row", "cached:Classifier", TASKS, checkpoint=None),
+    "untrained": _builtin("untrained tfmcache", "cached:Replayed", TASKS, checkpoint="untrained"),
     "finetuned": _builtin("fine-tuned tfmcache", "cached:FineTuned", checkpoint=None),
-    "no_change": _builtin("No-Change", "simple:NoChange"),
+    "no_change": _builtin("No-Change", "simple:NoChange", TASKS),
     "majority": _builtin("Majority", "simple:Majority"),
     "cosine_vote": _builtin("cosine vote", "simple:CosineVote"),
     "representation_vote": _builtin(
@@ -84,6 +98,17 @@ LEARNERS = {
     "asml": _builtin("ASML", "libraries:AutoML", model="AutoStreamClassifier"),
     "evoautoml": _builtin("EvoAutoML", "libraries:AutoML", model="EvolutionaryBaggingClassifier"),
     "oaml": _builtin("OAML", "libraries:AutoML", model="OAMLClassifier"),
+    "arf_regressor": _regressor("CapyMOA's ARF", "capymoa.regressor:AdaptiveRandomForestRegressor"),
+    "soknl": _regressor("CapyMOA's SOKNL", "capymoa.regressor:SOKNL"),
+    "sgbr": _regressor("CapyMOA's boosting", "capymoa.regressor:StreamingGradientBoostedRegression"),
+    "fimtdd": _regressor("CapyMOA's FIMT-DD", "capymoa.regressor:FIMTDD"),
+    "knn": _regressor("CapyMOA's kNN", "capymoa.regressor:KNNRegressor"),
+    "river_arf_regressor": _regressor("River's ARF", "river.forest:ARFRegressor"),
+    "river_tree": _regressor("River's adaptive tree", "river.tree:HoeffdingAdaptiveTreeRegressor"),
+    "river_rules": _regressor("River's AMRules", "river.rules:AMRules"),
+    "river_linear": _regressor(
+        "River's Bayesian linear model", "river.linear_model:BayesianLinearRegression"
+    ),
     "reencode": _reencoding("re-encoding", IN_CONTEXT, **OURS),
     "selector": _reencoding("selector", IN_CONTEXT, "Selector", **OURS),
     "size_vote": _reencoding("vote of all sizes", IN_CONTEXT, "SizeVote", **OURS),

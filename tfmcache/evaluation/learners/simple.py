@@ -1,5 +1,7 @@
 """Baselines without a model."""
 
+from typing import Any
+
 import numpy as np
 
 from tfmcache.evaluation.learners import Learner, Task, one_hot
@@ -9,13 +11,13 @@ class NoChange(Learner):
     """Repeats the newest label."""
 
     def __init__(self, task: Task) -> None:
-        self.newest: int | None = None
+        self.answer, self.classes = np.zeros(0), task.classes
 
     def predict(self, x: np.ndarray) -> np.ndarray:
-        return one_hot(self.newest)
+        return self.answer
 
-    def learn(self, x: np.ndarray, y: int) -> None:
-        self.newest = y
+    def learn(self, x: np.ndarray, y: Any) -> None:
+        self.answer = one_hot(y) if self.classes else np.array([y])
 
 
 class Majority(Learner):

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from tfmcache.evaluation.grid import Measurement, Result, measurements
-from tfmcache.evaluation.metrics import WARMUP_ROWS, answers, score
+from tfmcache.evaluation.metrics import INTERVAL, WARMUP_ROWS, answers, score
+from tfmcache.evaluation.prequential import WINDOW
 
-WINDOW = 1000  # rows per point of the curve over time, and rows that give the accuracy before a drift
 EARLY_EDGES = (0, 10, 20, 50, 100, 200, 500, 1000)
 RECOVERY_WINDOW = 100
 RECOVERY_SHARE = 0.9
 NEAR_DRIFT_OFFSETS = range(-500, 501, 50)
-USING_BASELINES = {"no_change", "majority", "kappa_t"}
+USING_BASELINES = ("no_change", "majority", "kappa_t", "last_target", "running_mean")
+FOR_NUMBERS = ("scores", "timing", "growth")  # the measures of a regression stream
+ERRORS_KEPT = 500
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,22 @@ class Pass:
         return answers(self.trace["probabilities"]) == self.trace["y"]
 
 
+def _with_intervals(run: Pass) -> np.ndarray:
+    """A learner that gives no interval gets one from the quantiles of its newest errors."""
+    value, _, high = (forecasts := run.trace["forecasts"]).T
+    if run.arrivals or not np.isnan(high).all():
+        return forecasts
+    errors = pd.Series(run.trace["y"] - value).shift(run.delay + run.queries).rolling(ERRORS_KEPT, 1)
+    return np.column_stack([value, *(value + errors.quantile(level) for level in INTERVAL)])
+
+
 def scores(run: Pass) -> Iterable[Measurement]:
-    numbers = score(run.trace["y"], run.trace["probabilities"], run.warmup, run.delay)
+    given = _with_intervals(run) if "forecasts" in run.trace else run.trace["probabilities"]
+    numbers = score(run.trace["y"], given, run.warmup, run.delay)
     # The scorecard's baselines know a fixed delay only, and would read labels that have not arrived.
-    return measurements({k: v for k, v in numbers.items() if not (run.arrivals and k in USING_BASELINES)})
+    return measurements(
+        {k: v for k, v in numbers.items() if not (run.arrivals and k.startswith(USING_BASELINES))}
+    )
 
 
 def timing(run: Pass) -> Iterable[Measurement]:

@@ -15,12 +15,11 @@ from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.datasets.validation import GROUPS
 from tfmcache.evaluation.grid import Axes, Job, Measurement, Result, product
 from tfmcache.evaluation.learners.registry import LearnerSpec, find_learner
+from tfmcache.evaluation.measures import FOR_NUMBERS, MEASURES, Pass, probed_points
 from tfmcache.evaluation.metrics import WARMUP_ROWS
-from tfmcache.evaluation.prequential import task_of
+from tfmcache.evaluation.prequential import prequential, probe, task_of, weigh
 from tfmcache.evaluation.reports import check_reports
 from tfmcache.evaluation.runner import Training, experiment_parser, run_experiment
-from tfmcache.evaluation.studies import passes
-from tfmcache.evaluation.studies.measures import MEASURES, Pass, probed_points
 from tfmcache.overrides import RECIPES, parse_overrides
 
 PASS_AXES = ("delay", "queries", "shuffle", "nominal", "seed")
@@ -45,6 +44,7 @@ class Study:
     checkpoint: str | None = None  # for the learners that take one
     data: str | None = None  # the folder of stream files
     limit: int | None = None  # rows per stream
+    task: str | None = None  # of the files' targets; by default as in `tfmcache evaluate`
     arrivals: bool = False  # labels come when the file STREAM_label_arrives says
     probes: list[int] = field(default_factory=list)  # map the decision boundary after these rows; no scores
 
@@ -85,8 +85,10 @@ class Study:
     def jobs(self) -> list[Job]:
         """One for each pass of a learner over a stream. All are checked before the first one runs."""
         specs = {name: find_learner(name, self.options.get(name, {})) for name in self.learners}
-        for option in self.vary:
-            if not any(spec.takes(option) for spec in specs.values()):
+        for option in self.vary:  # An option may be meant for a learner that this run leaves out.
+            if not any(spec.takes(option) for spec in specs.values()) and not any(
+                option in own for own in self.options.values()
+            ):
                 raise InputError(f"none of {', '.join(specs)} takes the option {option!r}")
         if self.models and not any(spec.wants_checkpoint for spec in specs.values()):
             raise InputError(f"none of {', '.join(specs)} takes the checkpoint of a trained model")
@@ -96,7 +98,8 @@ class Study:
             for seed in self.seed
         }
         jobs = []
-        for stream in (load_stream(name, self.data, self.limit, self.arrivals) for name in self.streams):
+        for given in self.streams:
+            stream = load_stream(given, self.data, self.limit, self.arrivals, self.task)
             for learner, spec in specs.items():
                 axes = {"model": list(self.models)} if self.models and spec.wants_checkpoint else {}
                 axes |= {name: getattr(self, name) for name in PASS_AXES}
@@ -109,6 +112,9 @@ class Study:
     def _job(self, cell: Axes, spec: LearnerSpec, stream: Stream, training: Training | None) -> Job:
         given = {"checkpoint": self.checkpoint} if self.checkpoint and spec.wants_checkpoint else {}
         spec = spec.with_options(**given | {key: cell[key] for key in self.vary if key in cell})
+        spec = spec.for_task(stream.regresses)
+        if stream.regresses and (self.probes or set(self.measures) - set(FOR_NUMBERS)):
+            raise InputError(f"{stream.name} is a regression stream, with only {', '.join(FOR_NUMBERS)}")
         weighs = "growth" in self.measures
 
         def run() -> Result:
@@ -117,8 +123,10 @@ class Study:
             seen = seen.shuffled(cell["shuffle"], cell["seed"]) if cell["shuffle"] else seen
             task = task_of(seen, cell["delay"], cell["seed"])
             if self.probes:
-                return passes.probe(trained, task, seen, self.probes)
-            return (passes.weigh if weighs else passes.serve)(trained, task, seen, cell["queries"])
+                return probe(trained, task, seen, self.probes)
+            if weighs:
+                return weigh(trained, task, seen, cell["queries"])
+            return prequential(trained.build(task), seen, task.delay, cell["queries"])
 
         # Contents stand for names: a changed file runs again, and a moved one does not.
         options = dict(spec.options)
