@@ -25,7 +25,7 @@ import priors
 import tfmcache
 from tfmcache.adapters.sklearn import SklearnClassifier
 from tfmcache.cli import Parser, run_command
-from tfmcache.evaluation import command
+from tfmcache.evaluation import evaluate
 from tfmcache.evaluation.bench.learners import Cached, graph_pools_mb, size_mb, working_mb
 from tfmcache.evaluation.bench.measure import time_per_row
 from tfmcache.evaluation.datasets import Stream, load_stream
@@ -207,7 +207,7 @@ def against_forest(device: str, name: str, data: str | None, by_row: bool) -> tu
         pd.DataFrame(stream.x).add_prefix("x").assign(y=stream.y).to_csv(
             path := f"{folder}/s.csv", index=False
         )
-        return forest, seconds(command.main, [path, "--device", device]) / len(stream.y), *ours
+        return forest, seconds(evaluate.main, [path, "--device", device]) / len(stream.y), *ours
 
 
 def against_loop(device: str, rows: int) -> Iterator[tuple[str, float, float]]:
@@ -237,8 +237,8 @@ def ratios(device: str, data: str | None = None) -> Table:
     for name in by_row:
         yield line(f"ARF / predict_one + learn_one, {name}", *times[name][::2])
     yield line("ARF / predict_one + learn_one, mean", *np.mean([times[name][::2] for name in by_row], 0))
-    for name, (forest, evaluate, *_) in times.items():
-        yield line(f"ARF / tfmcache evaluate, {name}", forest, evaluate)
+    for name, (forest, command, *_) in times.items():
+        yield line(f"ARF / tfmcache evaluate, {name}", forest, command)
     for rows in (128, 8192):
         for name, *both in against_loop(device, rows):
             yield line(f"loop / {name}, {rows} rows", *both)

@@ -1,3 +1,0 @@
-from tfmcache.evaluation.evaluate import main
-
-__all__ = ["main"]
