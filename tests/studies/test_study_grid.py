@@ -69,8 +69,8 @@ def test_paired_intervals_are_scipys():
 
     ours, theirs = [0.6, 0.75, 0.9, 0.83], [0.58, 0.7, 0.91, 0.8]
     low, high = ttest_rel(ours, theirs).confidence_interval()
-    found = tables.paired(tidy({"arf": theirs, "ours": ours}), ["accuracy"], against="arf").accuracy
-    assert found.to_dict() == {"ARF": "0.7475", "ours": f"{(low + high) / 2:+.4f} ± {(high - low) / 2:.4f}"}
+    found = tables.paired(tidy({"hat": theirs, "ours": ours}), ["accuracy"], against="hat").accuracy
+    assert found.to_dict() == {"HAT": "0.7475", "ours": f"{(low + high) / 2:+.4f} ± {(high - low) / 2:.4f}"}
 
 
 def test_oracles_choose_in_hindsight():
