@@ -23,7 +23,6 @@ import torch
 
 import priors
 import tfmcache
-from tfmcache.adapters.sklearn import SklearnClassifier
 from tfmcache.cli import Parser, run_command
 from tfmcache.evaluation import evaluate
 from tfmcache.evaluation.bench.learners import Cached, graph_pools_mb, size_mb, working_mb
@@ -212,6 +211,8 @@ def against_forest(device: str, name: str, data: str | None, by_row: bool) -> tu
 
 def against_loop(device: str, rows: int) -> Iterator[tuple[str, float, float]]:
     """Seconds per row of a loop and of one call, on a stream whose window is full."""
+    from tfmcache.adapters.sklearn import SklearnClassifier  # the GPU's parts need no River
+
     x, y = draw(WARM_ROWS + rows, seed=2)
     start = SklearnClassifier(device=device).fit(x[: WARM_ROWS - 1], y[: WARM_ROWS - 1])
     start.partial_fit(x[WARM_ROWS - 1 : WARM_ROWS], y[WARM_ROWS - 1 : WARM_ROWS])  # traces the step
