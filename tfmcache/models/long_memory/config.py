@@ -26,7 +26,7 @@ class LongMemoryConfig:
     code_smoothness: float = 0.3  # the cost of a jump between the codes of neighbouring blocks
     recent_share: float = 0.3  # of a batch, drawn from the newest rows
     momentum: float | None = None
-    input_sparsity: float | None = None  # a penalty on the norm of each input's weights, to drop whole inputs
+    input_sparsity: float | None = None  # per unit of decay: a penalty on the norm of each input's weights
     # A numeric target needs many small steps to be precise, so it has these in the place of the above.
     number_width: int = 64
     number_batch: int = 128
@@ -41,9 +41,10 @@ class LongMemoryConfig:
             batch=self.number_batch,
             least_steps=self.number_steps // 4,
             most_steps=self.number_steps,
-            least_decay=self.number_decay,
-            rate=1e-2,
+            most_decay=self.number_decay,
+            rate=7e-3,
             momentum=0.9,
             sparsity=0.0,
-            input_sparsity=0.1,
+            input_sparsity=0.2,
+            code_smoothness=0.05,
         )

@@ -18,7 +18,6 @@ NEIGHBOUR_ROWS = 1024
 TOLERANCE = 0.06  # overconfidence, as a share of the loss, that raises no decay
 START_DECAY, DECAY_RATE = 0.1, 0.5
 LARGEST_SURPRISE = 0.5  # so that the block in which a drift falls counts like any other bad one
-LARGEST_ERROR = 10  # of a number, in units
 
 
 class Effort:
@@ -46,16 +45,6 @@ class Effort:
         self.decay = np.clip(self.decay * change, config.least_decay, config.most_decay)
         return steps, float(self.decay)
 
-    def judge_numbers(
-        self, answers: np.ndarray, store: Store, unit: float, config: LongMemoryConfig
-    ) -> tuple[int, float]:
-        """The same for estimates (rows, read-outs), by their squared errors in this unit."""
-        guesses = np.concatenate([answers.T, _simple_guesses(store, len(answers))])
-        squares = np.square((guesses - store.y[-len(answers) :]) / (unit or 1))
-        losses = np.fmin(squares, LARGEST_ERROR**2).sum(1, np.float32) + FLOOR
-        self.decay = np.array(config.least_decay)
-        return self._steps(losses[:3], losses[[0, 3, 4]], config), float(self.decay)
-
     def _steps(self, losses: np.ndarray, errors: np.ndarray, config: LongMemoryConfig) -> int:
         rate = 1 / HORIZON if self.losses.any() else 1
         self.losses = self.losses + rate * (losses - self.losses)
@@ -64,6 +53,30 @@ class Effort:
         behind = self.errors[0] / (self.errors[1:].min() + 1) - 2 * FULL_GAIN
         earned = np.clip((1 - max(self.losses[0] / self.losses[-1], behind)) / FULL_GAIN, 0, 1)
         return round(config.least_steps + (config.most_steps - config.least_steps) * earned)
+
+
+class NumberEffort(Effort):
+    LARGEST_ERROR = 10  # in units
+    DECAY_ROWS = (512, 8192)  # between these, the decay falls as the rows grow
+    FRESH, SURPRISE, SURPRISED_FRESH = 0.1, 1.2, 2.0  # a loss that many times the usual one shows a drift
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fresh = np.zeros(())  # extra draws of the newest rows, per usual draw
+
+    def judge_in_units(
+        self, answers: np.ndarray, store: Store, unit: float, config: LongMemoryConfig
+    ) -> tuple[int, float]:
+        """As `judge`, for estimates (rows, read-outs), by their squared errors."""
+        guesses = np.concatenate([answers.T, _simple_guesses(store, len(answers))])
+        squares = np.square((guesses - store.y[-len(answers) :]) / (unit or 1))
+        losses = np.fmin(squares, self.LARGEST_ERROR**2).sum(1, np.float32) + FLOOR
+        surprise = np.clip(losses[0] / (self.losses[0] or np.inf) - self.SURPRISE, 0, 1)
+        self.fresh = np.array(self.FRESH + self.SURPRISED_FRESH * surprise)
+        self.decay = np.array(
+            config.most_decay * self.DECAY_ROWS[0] / np.clip(len(store.y), *self.DECAY_ROWS)
+        )
+        return self._steps(losses[:3], losses[[0, 3, 4]], config), float(self.decay)
 
 
 def _simple_guesses(store: Store, rows: int) -> list[np.ndarray]:

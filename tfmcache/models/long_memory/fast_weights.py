@@ -19,7 +19,7 @@ LEARNER, SQUARES, AVERAGE = range(
 )  # the weights being trained, RMSprop's state, and the weights that answer
 SQUARES_RATE = 1e-3
 AVERAGE_RATES = {"first": 0.25, "second": 0.25, "output": 0.25, "linear": 0.1}  # per block
-AVERAGE_PERIOD, AVERAGE_STEPS = 4, 128  # with momentum the weights swing, so they are averaged by steps
+AVERAGE_PERIOD, AVERAGE_STEPS = 4, 64  # with momentum the weights swing, so they are averaged by steps
 LOYALTY = 2.0  # nats in favour of the previous block's code
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # inputs, added logits, blocks, labels
@@ -156,7 +156,7 @@ class FastWeights:
             if config.input_sparsity:
                 first, limit = (
                     self.first[LEARNER, 1:],
-                    config.rate * config.input_sparsity * config.width**0.5,
+                    config.rate * config.input_sparsity * decay * config.width**0.5,
                 )
                 first *= np.maximum(1 - limit / np.sqrt(np.einsum("iw,iw->i", first, first) + 1e-18), 0)[
                     :, None

@@ -10,22 +10,23 @@ import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty
 from tfmcache.models.long_memory.config import LongMemoryConfig
+from tfmcache.models.long_memory.effort import NumberEffort
 from tfmcache.models.long_memory.fast_weights import Batch
 from tfmcache.models.long_memory.indicators import UNORDERED_VALUES
 from tfmcache.models.long_memory.learner import BLOCK_ROWS, LabelledRow, Learner
 from tfmcache.models.long_memory.links import Numbers
 from tfmcache.models.long_memory.ramps import Ramps
+from tfmcache.models.long_memory.ridge import ridge
 from tfmcache.models.long_memory.scales import Scales
 from tfmcache.models.long_memory.store import RECENT_ROWS, Store
 from tfmcache.models.long_memory.tallies import MeanTallies, Tokens
 
 # The columns are the earlier targets, the last one's change, the tallies' answer, the cells, and then the
 # cells' changes in reverse, which negative numbers find however many cells there are.
-LAGS = np.array([1, 2])
+LAGS = np.arange(1, 7)
 TALLIED = len(LAGS) + 1
 CHANGED_COLUMNS, CHANGE_SCALE = 64, 0.3
 SAMPLE_ROWS = 1024
-PENALTY, LEAST_PENALTY = 10, 1e-6  # of the linear path, per unit of the variance that it leaves
 CHUNK_STEPS = 8  # whose inputs are made at once, and used twice
 
 
@@ -42,10 +43,12 @@ class Design:
 
 class NumberLearner(Learner):
     link = Numbers()
+    effort: NumberEffort
 
     def __init__(self) -> None:
         super().__init__()
         self.store, self.tallies = Store(np.float64, np.float32), MeanTallies()
+        self.effort = NumberEffort()
         self.scales, self.ramps, self.design = Scales(), Ramps(), Design()
 
     def read(
@@ -151,8 +154,10 @@ class NumberLearner(Learner):
         indicators.review(sample, config.inputs // 2, thresholds=0)
         has_many = (np.diff(np.sort(sample)) > 0).sum(1) >= UNORDERED_VALUES
         own, changes = np.arange(TALLIED + 1), -1 - np.arange(min(len(sample), CHANGED_COLUMNS))
-        ramps.add(
-            np.r_[own, cells, changes], np.r_[own, cells[has_many]], config.inputs // 2 // max(len(sample), 1)
+        ramps.add(  # of the earlier targets, only the last two and their difference get ramps
+            np.r_[own, cells, changes],
+            np.r_[0, 1, TALLIED - 1, TALLIED, cells[has_many]],
+            config.inputs // 2 // max(len(sample), 1),
         )
         is_past = (ramps.column < TALLIED).astype(np.float32)
         gains = [np.where(ramps.column < 0, CHANGE_SCALE, 1), 1 - is_past]
@@ -169,29 +174,13 @@ class NumberLearner(Learner):
         if weights.steps:
             blocks = (len(self.store.y) - 2 - (written - 1) % BLOCK_ROWS - rows) // BLOCK_ROWS
             deep = weights.own_outputs(self._both(cells, scaled), blocks)
-        x = scaled[:, known].astype(np.float64)
-        targets = np.concatenate([y[None], deep])[:, known]
-        middle, means = x.mean(1), targets.mean(1)
-        x, targets = x - middle[:, None], targets - means[:, None]
-        gram, moments, variance = x @ x.T, targets @ x.T, targets[0].var()
-        slopes, units = np.zeros((3, len(x))), np.zeros(2)
-        for which, used in enumerate([slice(None), slice(TALLIED, TALLIED + 1 + len(cells))]):
-            part, left = gram[used, used], variance
-            for _ in range(2):  # the less is left, the less a slope needs shrinking
-                penalty = PENALTY * left / (variance or 1) + LEAST_PENALTY
-                shrunk = part + penalty * np.diag(
-                    np.maximum(part.diagonal() / x.shape[1], min(variance, 1)) + 1e-12
-                )
-                line, net = np.linalg.solve(shrunk, moments[[0, 1 + which], used].T).T
-                left = (targets[0] - line @ x[used]).var() * (
-                    1 + 2 * len(part) / x.shape[1]
-                ) + variance * len(part) / x.shape[1] ** 2
-            units[which] = left**0.5 + 1e-7
-            slopes[which, used] = line - units[which] * net
+        slopes, units = np.zeros((3, 1 + len(scaled))), np.zeros(2)
+        for which, used in enumerate([np.arange(len(scaled)), np.arange(TALLIED, TALLIED + 1 + len(cells))]):
+            (line, net), units[which] = ridge(scaled[used][:, known], np.stack([y, deep[which]])[:, known])
+            slopes[which, np.append(0, used + 1)] = line - units[which] * net
             if not which:
                 slopes[2] = line
-        biases = means[0] - np.append(units * means[1:], 0) - slopes @ middle
-        design.slopes, design.units = np.c_[biases, slopes], units.astype(np.float32)
+        design.slopes, design.units = slopes, units.astype(np.float32)
 
     def _residuals(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These rows' inputs, and the network's targets (2, rows) for `concept` and `timeless`."""
@@ -204,14 +193,17 @@ class NumberLearner(Learner):
         return inputs * self.design.gains[0], empty(len(rows), 1), residuals[0]
 
     def _judge(self, answers: np.ndarray, config: LongMemoryConfig) -> tuple[int, float]:
-        return self.effort.judge_numbers(answers[..., 0], self.store, self.scales.frame[1], config)
+        return self.effort.judge_in_units(answers[..., 0], self.store, self.scales.frame[1], config)
 
     def _most_steps(self, config: LongMemoryConfig) -> int:
         return config.least_steps + len(self.store.y) // 4
 
     def _batches(self, steps: int, seed: int, config: LongMemoryConfig) -> Iterator[Batch]:
         """In a batch, rows take turns at teaching the two read-outs."""
-        drawn, added = self.store.draw(-(-steps // 2), seed, config), empty(config.batch, 1)
+        drawn, added = (
+            self.store.draw(-(-steps // 2), seed, config, fresh=float(self.effort.fresh)),
+            empty(config.batch, 1),
+        )
         turns = (np.arange(config.batch) + np.arange(2)[:, None]) % 2
         gains, is_taught = self.design.gains[turns], turns[:, None] == np.arange(3)[:, None]
         for start in range(0, len(drawn), CHUNK_STEPS):

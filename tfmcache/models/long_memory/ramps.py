@@ -4,8 +4,8 @@ import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty
 
-RAMPS, OVERLAP = 12, 3  # per column, between even quantiles; each spans this many of the gaps
-RAMP_SCALE, LINE_SCALE = 0.35, 0.6
+RAMPS, OVERLAP = 14, 2  # per column, between even quantiles; each spans this many of the gaps
+RAMP_SCALE, LINE_SCALE = 0.5, 0.6
 REACH = 6  # in spreads: scaled cells go no further
 
 

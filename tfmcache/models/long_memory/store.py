@@ -6,7 +6,7 @@ from tfmcache.models.long_memory.arrays import empty, grown
 from tfmcache.models.long_memory.config import LongMemoryConfig
 
 ORIGIN_ROWS = 128  # whose medians are the origin, so that no wild first value sets it
-RECENT_ROWS = 2048
+RECENT_ROWS, FRESH_ROWS = 2048, 256
 
 
 class Store:
@@ -42,14 +42,24 @@ class Store:
         )
 
     def draw(
-        self, steps: int, seed: int, config: LongMemoryConfig, boost: np.ndarray | None = None
+        self,
+        steps: int,
+        seed: int,
+        config: LongMemoryConfig,
+        boost: np.ndarray | None = None,
+        fresh: float = 0,
     ) -> np.ndarray:
-        """Row numbers (steps, batch), each batch ascending. `boost` multiplies each class's chance."""
+        """Row numbers (steps, batch), each batch ascending.
+
+        `boost` multiplies each class's chance, and `fresh` adds draws of the newest rows, per usual draw.
+        """
         rows = len(self.y)
         weights = np.ones(rows) if boost is None else boost[self.y]
         weights[-RECENT_ROWS:] *= 1 + config.recent_share / (1 - config.recent_share) * max(
             rows / RECENT_ROWS, 1
         )
+        if fresh:
+            weights[-FRESH_ROWS:] += weights.sum() * fresh / FRESH_ROWS
         totals, count = weights.cumsum(), steps * config.batch
         marks = (np.arange(count) + np.random.default_rng(seed).random(count)) * (totals[-1] / count)
         drawn = totals.searchsorted(marks).clip(0, rows - 1).reshape(config.batch, steps)
