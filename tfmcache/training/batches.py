@@ -22,6 +22,8 @@ from tfmcache.training.config import CLASS_COUNTS, TrainConfig
 SHORTEST_CONTEXT = 16
 WHAT_IFS = 48
 
+Key = tuple[Sequence[int], Sequence[str]]  # of a batch: its seed and its drift kinds
+
 
 class Scaled(NamedTuple):
     """The causal scaler's work on a batch. Its many small steps are quicker on a CPU than on a GPU."""
@@ -65,7 +67,7 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
 
     history = longest = config.history or 0
     gap = round(min(LONGEST_GAP, longest + config.rows) ** random.random()) if is_late else 0
-    if not drifts and random.random() < 0.3:  # a young stream
+    if not drifts and random.random() < prior.young_share:
         history = int((longest + 1) * random.random() ** 1.5)
     if history:  # a stream is always refreshed at a row count on the schedule
         history = next_refresh(history - 1)
@@ -202,8 +204,8 @@ class Batches(Dataset[Batch]):
         self.config, self.queries = config, queries
         self.model = build_model(config)  # for its limits; a worker must not touch the one on the GPU
 
-    def __getitem__(self, key: tuple[Sequence[int], Sequence[str]]) -> Batch:
+    def __getitem__(self, key: Key) -> Batch:
         return scale_batch(self.model, draw_batch(self.config, self.model, *key), self.queries)
 
-    def load(self, keys: Iterable[tuple[Sequence[int], Sequence[str]]]) -> DataLoader[Batch]:
+    def load(self, keys: Iterable[Key]) -> DataLoader[Batch]:
         return DataLoader(self, batch_size=None, sampler=keys, num_workers=self.config.workers or 0)

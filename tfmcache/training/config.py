@@ -24,6 +24,7 @@ class PriorConfig:
     max_columns: int = 128
     max_classes: int = MAX_CLASSES  # or the family's own limit, if that is lower
     delay_share: float = 0.15  # of batches whose labels arrive late
+    young_share: float = 0.3  # of batches with less than the full history
     # Of batches with up to each of CLASS_COUNTS.
     class_shares: list[float] = field(default_factory=lambda: [0.52, 0.17, 0.16, 0.09, 0.03, 0.02, 0.01])
     # Shares of streams; see priors/hardships.py.
@@ -53,6 +54,7 @@ class TrainConfig(ModelConfig):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int = 1
     workers: int | None = None  # processes that draw batches, for each device; none on a CPU
+    stale_gradients: bool = False  # the workers also find the gradients: faster, but not repeatable
     optimizer: Literal["schedulefree", "adamw", "muon"] = "schedulefree"
     lr: float = 0.0
     weight_decay: float = 0.01
@@ -118,6 +120,8 @@ def resolve(config: TrainConfig) -> TrainConfig:
         raise InputError("training needs at least 16 rows, 2 classes and one drift kind")
     if len(shares := config.prior.class_shares) != len(CLASS_COUNTS) or min(shares) < 0 or not sum(shares):
         raise InputError(f"prior.class_shares needs a share for each of {CLASS_COUNTS} classes")
+    if config.stale_gradients and not config.workers:
+        raise InputError("stale_gradients needs workers, such as one for each core")
     if config.queries >= config.rows or min(config.short_contexts, default=1) < 1:
         raise InputError("queries must be fewer than rows, and short_contexts above 0")
     for size in (config.nanotabpfn, config.nanotabicl):

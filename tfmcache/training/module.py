@@ -6,6 +6,7 @@ from typing import Any
 import lightning
 import torch
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,7 @@ from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.overrides import unknown
 from tfmcache.training import batches, optimizers
 from tfmcache.training.config import TrainConfig
+from tfmcache.training.gradients import StaleGradients, Step, take_step
 from tfmcache.training.validation import TRAINING
 
 
@@ -29,7 +31,7 @@ class Pretraining(lightning.LightningModule):
             raise InputError(
                 f"streams of {length} rows never outgrow a window of {config.window}: raise rows"
             )
-        self.queries = batches.training_queries(config, self.model)
+        self.workers: StaleGradients | None = None
         self.first_step = 0
         self.earlier_training: dict[str, Any] | None = None
         if config.init:
@@ -58,19 +60,25 @@ class Pretraining(lightning.LightningModule):
             self.trainer.optimizers[0], self.config, self.global_step, self.progress(self.global_step)
         )
 
-    def train_dataloader(self) -> DataLoader[batches.Batch]:
+    def train_dataloader(self) -> DataLoader[Any]:
         # Seeded by step and rank: a resumed run continues with new data, and no two ranks share any.
         seeds = (
             (TRAINING, self.config.seed, self.global_rank, step) for step in itertools.count(self.first_step)
         )
-        return batches.Batches(self.config, self.queries).load((seed, ()) for seed in seeds)
+        source = batches.Batches(self.config, batches.training_queries(self.config, self.model))
+        if self.config.stale_gradients:
+            self.workers = StaleGradients(source, self.model, self.device)
+        return (self.workers or source).load((seed, ()) for seed in seeds)
 
-    def training_step(self, batch: batches.Batch, *_: Any) -> Tensor:
-        logits, y = batches.predict_batch(self.model, batch, self.queries)
-        self.totals["streams"] += len(y) * self.trainer.world_size
-        self.totals["rows"] += y.numel() * self.trainer.world_size
-        weights = batches.rarity_weights(batch).clamp(1, self.config.rare_weight)
-        return (batches.loss_and_accuracy(logits, y)[0] * weights).mean()
+    def training_step(self, batch: batches.Batch | Step, *_: Any) -> Tensor:
+        step = batch if isinstance(batch, Step) else take_step(self.config, self.model, batch)
+        self.totals["streams"] += step.streams * self.trainer.world_size
+        self.totals["rows"] += step.rows * self.trainer.world_size
+        if self.workers is None:
+            return step.loss
+        self.workers.publish(self.model)
+        slope = (parameters_to_vector(self.model.parameters()) * step.gradient).sum()
+        return step.loss + (slope - slope.detach())  # the worker's loss, with the worker's gradient
 
     def on_before_optimizer_step(self, _: Optimizer) -> None:
         for parameter in self.parameters():  # one degenerate stream must not end a long run
