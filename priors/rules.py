@@ -80,4 +80,16 @@ def prototypes(x: Tensor, outputs: int) -> Tensor:
     return (closeness * log_uniform(2, 50, streams, 1, 1)).softmax(-1) @ randn(streams, 48, outputs)
 
 
-RULES = {"linear": linear, "network": network, "tree": tree, "oblique": oblique, "prototypes": prototypes}
+def waves(x: Tensor, outputs: int, count: int = 48) -> Tensor:
+    """A sum of smooth effects, each of one column or a few."""
+    streams, _, columns = x.shape
+    order = log_uniform(1, 4, streams, 1, 1) * rand(streams, 1, count) + 1
+    ranks = column_relevance(streams, columns).mT.clamp_min(1e-20).log() + gumbel(streams, columns, count)
+    is_read = (-ranks).argsort(1).argsort(1) < order.long()
+    frequency = log_uniform(0.3, 2, streams, 1, 1) * log_uniform(0.4, 2.5, streams, 1, count)
+    phases = x @ (randn(streams, columns, count) * is_read * frequency) + rand(streams, 1, count) * 7
+    sizes = torch.exp(randn(streams, count, 1) * rand(streams, 1, 1) * 1.5) / frequency.mT
+    return phases.sin() @ (randn(streams, count, outputs) * sizes)
+
+
+RULES = {rule.__name__: rule for rule in (linear, network, tree, oblique, prototypes, waves)}

@@ -55,7 +55,8 @@ def _relative_to_the_past(x: Tensor, temporal: Tensor) -> Tensor:
     return standardise(x - torch.where(coin(0.35, streams, 1, 1), lagged, average) * strength)
 
 
-def features_cause_label(plan: Plan, columns: int, rule: str) -> tuple[Tensor, Tensor, Tensor]:
+def features_cause_scores(plan: Plan, columns: int, rule: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The features, a noisy score for each class, which columns are nominal, and the size of the noise."""
     streams, rows, _ = plan.concepts.shape
     outputs = int(plan.classes.max())
     x, nominal = discretise(_correlated_features(plan, columns))
@@ -74,7 +75,12 @@ def features_cause_label(plan: Plan, columns: int, rule: str) -> tuple[Tensor, T
     if (is_rare := plan.rarity[..., 1:2] < 0).any():  # rare events are seldom certain
         noise = noise + log_uniform(0.3, 2, streams, 1, 1) * is_rare
     score = score + randn(streams, rows, outputs) * noise + hidden_cause * hidden_strength
+    return x, score, nominal, noise
 
+
+def features_cause_label(plan: Plan, columns: int, rule: str) -> tuple[Tensor, Tensor, Tensor]:
+    x, score, nominal, noise = features_cause_scores(plan, columns, rule)
+    streams, rows, outputs = score.shape
     slot, classes = torch.arange(outputs), plan.classes
     imbalance = randn(streams, 1, outputs) * rand(streams, 1, 1) * 0.6
     imbalance = imbalance + 0.7 * (1 + noise.square()).sqrt() * plan.rarity[..., :outputs]

@@ -16,7 +16,7 @@ from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.serving.replay import Replay
 from tfmcache.streams.tokens import value_tokens
 from tfmcache.streams.values import RowEncoder
-from tfmcache.training import batches
+from tfmcache.training import batches, losses
 from tfmcache.training.config import load_config
 from tfmcache.training.module import Pretraining
 
@@ -223,6 +223,6 @@ def test_training_from_the_default_keeps_its_long_memory_and_can_freeze_the_rest
         batch = batches.draw_batch(config, module.model, [1])
         logits, y = batches.predict_batch(module.model, batch)
         assert batch.recalled[:, -1, 0, :8].sum() > 0 and (batch.what_ifs or batch.gap)
-        batches.loss_and_accuracy(logits, y)[0].mean().backward()
+        losses.loss_and_score(logits, y)[0].mean().backward()
         assert module.model.mixer.gates.weight.grad.abs().sum() > 0
         assert all(parameter.grad is None for parameter in module.model.heads.parameters())

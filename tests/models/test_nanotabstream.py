@@ -131,10 +131,10 @@ def test_the_solver_reaches_the_optimum_of_a_reference():
     labels = torch.eye(4)[y].T[None]  # with a class that no row has
     penalties = torch.tensor([[[1e-3, *[penalty] * 5]]])
     for steps, error in ((5, 0.05), (40, 1e-3)):
-        found, logits = fit_softmax(
+        found, answers = fit_softmax(
             features, labels, torch.tensor(weights).float()[None, None], penalties, steps
         )
-        for probabilities in (logits[0].softmax(0)[:3], (found @ features)[0, :3].softmax(0)):
+        for probabilities in (answers[0, :3], (found @ features)[0, :3].softmax(0)):
             np.testing.assert_allclose(probabilities.T, reference, atol=error)
 
 

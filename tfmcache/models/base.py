@@ -1,7 +1,9 @@
 """What every model family provides."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from tfmcache.limits import MAX_CLASSES
 from tfmcache.models import scaling
@@ -18,6 +20,8 @@ LONGEST_GAP = 1000  # rows between a query and the newest label, in training
 
 class Model(nn.Module):
     max_classes = MAX_CLASSES
+    # True if the target is a number. `forward` then gives what `targets` describes, in the place of logits.
+    regresses = False
     # True if a row's own label only enters its ring entries, so that one pass both predicts and learns.
     binds_labels_late = False
     # True if `refresh` does something, so that a chunk has to end where a refresh is due.
@@ -48,7 +52,17 @@ class Model(nn.Module):
     def long_memory(self, budget: int) -> LongMemory:
         """An empty one. It stores nothing if the rings hold the whole budget."""
         is_needed = self.recalls and budget > self.mask.default_budget
-        return LongMemory(self.config.long_memory, budget if is_needed else 0)
+        return LongMemory(self.config.long_memory, budget if is_needed else 0, regresses=self.regresses)
+
+    def labels(self, y: Tensor, slots: int) -> Tensor:
+        """(..., slots), as the passes take them: one-hot, or a regressor's raw targets."""
+        return y.double()[..., None] if self.regresses else one_hot(y, slots).float()
+
+    def bind(self, entries: np.ndarray, y: float) -> np.ndarray:
+        """A row's entry, from those that `step.predict` gave. A regressor's differ only in its target."""
+        if self.regresses:
+            return np.where(entries[0] == entries[1], entries[1], y)
+        return entries[min(int(y), len(entries) - 1)]
 
     def start_from(self, source: "Model") -> None:
         """Take the weights of another model, for `init=`."""

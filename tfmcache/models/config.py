@@ -1,7 +1,7 @@
 """What defines a model: stored in its checkpoint, and the top-level keys of a training config."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tfmcache.models.long_memory.config import LongMemoryConfig
 from tfmcache.models.masks import MASKS
@@ -12,6 +12,7 @@ FAMILIES = {
     "nanotabpfn": "tfmcache.models.nanotabpfn:NanoTabPFN",
     "nanotabicl": "tfmcache.models.nanotabicl:NanoTabICL",
 }
+REGRESSORS = {"nanotabstream": "tfmcache.models.nanotabstream.regressor:NanoTabStreamRegressor"}
 
 
 @dataclass
@@ -38,6 +39,8 @@ class NanoTabICLSize:
 @dataclass
 class NanoTabStreamConfig:
     """A checkpoint that lacks a key gets its default, so a default never changes: recipes set values."""
+
+    regresses: ClassVar[bool] = False  # see NumberStages
 
     # Switches, by stage. What is off costs no operation and no state.
     changes: bool = True  # each cell's step since the last row, and its deviation from the recent mean
@@ -83,6 +86,12 @@ class NanoTabStreamConfig:
     horizons: list[int] = field(default_factory=lambda: [12, 64, 256])  # rows that a record averages over
 
 
+class NumberStages(NanoTabStreamConfig):
+    """The same settings, as a regressor hands them to its stages."""
+
+    regresses = True
+
+
 @dataclass
 class ModelConfig:
     model: Literal[tuple(FAMILIES)] = "nanotabstream"  # type: ignore[valid-type]
@@ -90,6 +99,7 @@ class ModelConfig:
     window: int = 2048  # rows a sliding model reads; for the other masks, the default budget
     recency_bias: bool = False  # a learned slope per head in the paper's families
     absence: bool = False  # the scaler reads the gaps of a sparse column as a value
+    task: Literal["classification", "regression"] = "classification"
     long_memory: LongMemoryConfig = field(default_factory=LongMemoryConfig)  # see nanotabstream.recall
     nanotabstream: NanoTabStreamConfig = field(default_factory=NanoTabStreamConfig)
     nanotabpfn: NanoTabPFNSize = field(default_factory=NanoTabPFNSize)

@@ -27,7 +27,7 @@ def advance(
 ) -> Tensor:
     """Test-then-train on scaled rows: logits for each row from those before it, or else for the queries."""
     no_gap = torch.zeros(len(cells), 1, 1, device=cells.device)
-    rows, logits = cells.shape[1], [labels[:, :0]]
+    rows, logits = cells.shape[1], [cells.new_zeros(0)]
     parts = blocks(int(state["written"][0]), rows) if model.refreshes else [(slice(0, rows), False)]
     late = [] if queries is None else model.late_rings
     for block, is_due in parts:

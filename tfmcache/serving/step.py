@@ -35,9 +35,9 @@ def predict(
     logits = model(scaling.scale(x[:, None], state), None, gap[:, None, None], memory)[:, 0]
     if not model.binds_labels_late:
         return (logits,)
-    streams, classes = map(int, logits.shape)
-    each_label = torch.eye(classes + 1, classes, device=x.device).expand(streams, -1, -1)
-    return logits, join(*(memory.entries[name](each_label) for name in ring_slices(layout)))
+    streams, classes = int(logits.shape[0]), 1 if model.regresses else int(logits.shape[1])
+    each_label = torch.eye(classes + 1, classes, dtype=logits.dtype, device=x.device).expand(streams, -1, -1)
+    return logits, join(*(memory.entries[name](each_label).to(logits.dtype) for name in ring_slices(layout)))
 
 
 def encode(model: Model, layout: Layout, state: State, x: Tensor, labels: Tensor) -> tuple[Tensor, ...]:

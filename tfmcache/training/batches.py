@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import DataLoader, Dataset
 
 import priors
 from priors.hardships import Hardships
 from tfmcache.models import build_model, passes, scaling
-from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
+from tfmcache.models.base import LONGEST_GAP, Model
 from tfmcache.models.schedule import Queries, next_refresh
 from tfmcache.models.state import State, empty_state
 from tfmcache.training import long_streams
@@ -36,7 +35,7 @@ class Scaled(NamedTuple):
 class Batch(NamedTuple):
     x: Tensor  # (streams, history + scored rows + gap or what-ifs, columns), float64
     y: Tensor
-    classes: int
+    classes: int  # 0 for a numeric target
     history: int
     gap: int
     what_ifs: int = 0  # last rows, which are asked about and never learned
@@ -61,7 +60,7 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
     else:
         columns = min(max(round(random.lognormal(math.log(8), 0.65)), 1), prior.max_columns)
     classes = int(random.choice(CLASS_COUNTS, p=np.divide(prior.class_shares, sum(prior.class_shares))))
-    classes = min(classes, prior.max_classes, model.max_classes)
+    classes = 0 if model.regresses else min(classes, prior.max_classes, model.max_classes)
     queries = training_queries(config, model)
     is_late = not drifts and not queries and random.random() < prior.delay_share
 
@@ -137,7 +136,7 @@ def scale_batch(model: Model, batch: Batch, queries: int = 0) -> Batch:
             x[:, asked],
             position,
             torch.full((streams, len(position), 1), float(gap), device=x.device),
-            one_hot(y[:, asked], model.class_slots(classes)).float(),
+            model.labels(y[:, asked], model.class_slots(classes)),
             position + gap,
             None if recalled is None else recalled[:, asked, 1],
         )
@@ -152,7 +151,7 @@ def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor,
     x, y, classes, history, gap, what_ifs, scaled, answers = scale_batch(model, batch, queries)
     streams, rows, columns = x.shape
     slots, learned = model.class_slots(classes), rows - gap - what_ifs - queries
-    labels = one_hot(y[:, :learned], slots).float()
+    labels = model.labels(y[:, :learned], slots)
     state = empty_state(model.layout(columns, slots, model.ring_rows(rows)), streams, x.device)
 
     def recalled(start: int, stop: int) -> Tensor | None:
@@ -176,25 +175,12 @@ def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor,
             scored = cells[:, history:], labels[:, history:], late, recalled(history, learned)
             logits = passes.advance(model, state, *scored)
             if what_ifs:
-                logits = torch.cat([logits, ask(logits.new_zeros(what_ifs))], 1)
+                logits = torch.cat([logits, ask(logits.new_zeros(what_ifs).float())], 1)
             return logits, y[:, history + gap :]
         # Asking nothing on the way spares a two-pass family its second pass.
-        nothing = None if model.binds_labels_late else Queries(cells[:, :0], y[0, :0], labels[:, :0])
+        nothing = None if model.binds_labels_late else Queries(cells[:, :0], y[0, :0], cells[:, :0, 0, :1])
         passes.advance(model, state, cells, labels, nothing, recalled(0, learned))
     return ask(torch.arange(queries, device=x.device).float()), y[:, learned:]
-
-
-def rarity_weights(batch: Batch) -> Tensor:
-    """A stream's loss shrinks with the entropy of its labels, which would leave rare classes untrained."""
-    shares = one_hot(batch.y, batch.classes).float().mean(1)
-    return 0.5 / (torch.special.entr(shares).sum(1) + 0.02)
-
-
-def loss_and_accuracy(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each stream. A class that the model has never seen is an error, but gives no loss to learn from."""
-    answerable = logits.gather(-1, y[..., None])[..., 0] > UNSEEN_LOGIT / 2
-    losses = cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view_as(y)
-    return (losses * answerable).mean(1), ((logits.argmax(-1) == y) & answerable).float().mean(1)
 
 
 class Batches(Dataset[Batch]):

@@ -10,8 +10,9 @@ from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import Source, load_checkpoint, save_checkpoint
 from tfmcache.models.denormals import flush_denormals
 from tfmcache.models.schedule import REFRESH_PERIOD
-from tfmcache.training.batches import Batch, loss_and_accuracy, predict_batch
+from tfmcache.training.batches import Batch, predict_batch
 from tfmcache.training.long_streams import recall
+from tfmcache.training.losses import loss_and_score
 
 SCORED_ROWS = 256
 
@@ -21,6 +22,8 @@ def finetune(
 ) -> Path:
     """Each step scores a random stretch of (x, y), after as much of its past as the window holds."""
     start = load_checkpoint(checkpoint)
+    if start.model.regresses:
+        raise InputError(f"fine-tuning is for classifiers, and {start.name} is a regressor")
     classes = int(y.max(initial=0)) + 1
     if len(y) < 16 or y.min() < 0 or classes > start.model.max_classes:
         raise InputError(
@@ -41,7 +44,7 @@ def finetune(
             part = None if recalled is None else recalled[:, rows]
             batch = Batch(stream[:, rows], labels[:, rows], classes, history, 0, recalled=part)
             optimizer.zero_grad()
-            losses, _ = loss_and_accuracy(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))
+            losses, _ = loss_and_score(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))
             losses.mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

@@ -17,6 +17,7 @@ from tfmcache.models.base import Model
 from tfmcache.models.denormals import flush_denormals
 from tfmcache.training import batches
 from tfmcache.training.config import TrainConfig
+from tfmcache.training.losses import loss_and_score, rarity_weights
 
 
 class Step(NamedTuple):
@@ -28,8 +29,8 @@ class Step(NamedTuple):
 
 def take_step(config: TrainConfig, model: Model, batch: batches.Batch) -> Step:
     logits, y = batches.predict_batch(model, batch, batches.training_queries(config, model))
-    weights = batches.rarity_weights(batch).clamp(1, config.rare_weight)
-    return Step((batches.loss_and_accuracy(logits, y)[0] * weights).mean(), len(y), y.numel())
+    weights = rarity_weights(batch).clamp(1, config.rare_weight)
+    return Step((loss_and_score(logits, y)[0] * weights).mean(), len(y), y.numel())
 
 
 class StaleGradients(Dataset[Step]):

@@ -74,7 +74,7 @@ class Pretraining(lightning.LightningModule):
         step = batch if isinstance(batch, Step) else take_step(self.config, self.model, batch)
         self.totals["streams"] += step.streams * self.trainer.world_size
         self.totals["rows"] += step.rows * self.trainer.world_size
-        if self.workers is None:
+        if self.workers is None or step.gradient is None:
             return step.loss
         self.workers.publish(self.model)
         slope = (parameters_to_vector(self.model.parameters()) * step.gradient).sum()

@@ -10,8 +10,9 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from priors.drift import DRIFTS
 from tfmcache.models.base import Model
-from tfmcache.training.batches import Batches, loss_and_accuracy, predict_batch
+from tfmcache.training.batches import Batches, predict_batch
 from tfmcache.training.config import TrainConfig
+from tfmcache.training.losses import loss_and_score
 
 TRAINING, VALIDATION = 0, 1  # seeds start with one of these, so the two never share a stream
 SPLIT_QUERIES = 32  # rows that a context is asked about
@@ -36,15 +37,18 @@ def score_streams(config: TrainConfig, model: Model) -> pd.DataFrame:
         batch = move_data_to_device(drawn, next(model.parameters()).device)
         for protocol, first in first_rows.items():
             part = batch.rows_from(first)
-            pairs = torch.stack(loss_and_accuracy(*predict_batch(model, part, queries)), 1).tolist()
+            pairs = torch.stack(loss_and_score(*predict_batch(model, part, queries)), 1).tolist()
             scores += [(protocol, kind, draw * STREAMS_PER_DRAW + n, *pair) for n, pair in enumerate(pairs)]
-    return pd.DataFrame(scores, columns=["protocol", "drift", "stream", "loss", "accuracy"])
+    return pd.DataFrame(
+        scores, columns=["protocol", "drift", "stream", "loss", "r2" if model.regresses else "accuracy"]
+    )
 
 
 def summarise(scores: pd.DataFrame) -> dict[str, float]:
     metrics: dict[str, float] = {}
+    score = scores.columns[-1]
     for protocol, streams in scores.groupby("protocol"):
-        kinds = streams.groupby("drift")[["loss", "accuracy"]].mean()
+        kinds = streams.groupby("drift")[["loss", score]].mean()
         metrics |= {f"{protocol}/{name}": float(value) for name, value in kinds.mean().items()}
-        metrics |= {f"{protocol}/accuracy_{kind}": float(value) for kind, value in kinds["accuracy"].items()}
+        metrics |= {f"{protocol}/{score}_{kind}": float(value) for kind, value in kinds[score].items()}
     return metrics

@@ -9,7 +9,7 @@ from torch import Tensor
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_COLUMNS
 from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
-from tfmcache.models.config import ModelConfig
+from tfmcache.models.config import ModelConfig, NumberStages
 from tfmcache.models.long_memory.memory import EXPERTS, FACTS
 from tfmcache.models.memory import Entry, Memory
 from tfmcache.models.nanotabstream import fits, recall, records, summary, votes
@@ -22,10 +22,12 @@ from tfmcache.models.state import Field, Layout, State, table
 class NanoTabStream(Model):
     binds_labels_late = True
     refreshes = True
+    reframed: tuple[str, ...] = ()  # parts of `history` that a refresh also rewrites in the keys
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.stages = stages = config.nanotabstream
+        stages = config.nanotabstream
+        self.stages = stages = NumberStages(**vars(stages)) if self.regresses else stages
         self.recalls = stages.recall
         # Of every column, at any width: otherwise a refresh finds them anew, so that padding changes nothing.
         self.keys_hold_bins = stages.long_votes and stages.key_bins and stages.binned_columns >= MAX_COLUMNS
@@ -59,7 +61,10 @@ class NanoTabStream(Model):
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self.summary = summary.Summary(stages)
         self.heads = votes.VoteHeads(stages, situation)
-        self.mixer = Mixer(stages, experts, mixer_inputs)
+        self._read_out(experts, mixer_inputs)
+
+    def _read_out(self, experts: dict[str, Axis], inputs: dict[str, Axis]) -> None:
+        self.mixer = Mixer(self.stages, experts, inputs)
 
     def start_from(self, source: Model) -> None:
         """Take the weights of every part that both have, whatever the switches and sizes."""
@@ -76,13 +81,7 @@ class NanoTabStream(Model):
         return max(2, 1 << (classes - 1).bit_length())
 
     def layout(self, columns: int, classes: int, rows: int) -> Layout:
-        stages = self.stages
-        fields = (
-            super().layout(columns, classes, rows)
-            | row_stage.layout(stages, columns, classes, rows)
-            | summary.layout(stages, columns, classes)
-            | votes.layout(stages, columns, classes, rows)
-        )
+        stages, fields = self.stages, self._shared_layout(columns, classes, rows)
         if self.is_surprised:
             fields["surprises"] = records.field(stages, self.fits, rows)
         if stages.records:
@@ -91,6 +90,17 @@ class NanoTabStream(Model):
                 fields["given_records"] = records.field(stages, self.mixer.scores, rows, as_predicted=True)
         if stages.recall and stages.hedge:
             fields["hedges"] = Field(rows, {"gain": 1}, as_predicted=stages.late_records)
+        return fields
+
+    def _shared_layout(self, columns: int, classes: int, rows: int) -> Layout:
+        """What both tasks have."""
+        stages = self.stages
+        fields = (
+            super().layout(columns, classes, rows)
+            | row_stage.layout(stages, columns, classes, rows)
+            | summary.layout(stages, columns, classes)
+            | votes.layout(stages, columns, classes, rows)
+        )
         # What `refresh` needs of each row and does not find in the long ring.
         history = {"linear": columns * (stages.linear_fit or not self.keys_hold_bins)}
         history |= dict.fromkeys(["step", "deviation"], columns * (stages.temporal_fit and stages.changes))
@@ -101,35 +111,14 @@ class NanoTabStream(Model):
         return fields
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
-        stages, fields, count = self.stages, self._fields(memory.state), cells.shape[1]
+        stages = self.stages
         # The metrics are differences of large dot products, which half precision would erase.
         with torch.autocast(cells.device.type, enabled=False):
-            # 1. Describe each row, with the answers of the last refresh's regressions and of the long memory.
-            rows, parts, entries = self._describe(cells, fields, memory)  # mostly (streams, rows, columns)
-            rings = {name: memory.read(name, entry) for name, entry in entries.items()}
-
-            # 2. How late the labels are, and how the regressions have fared since that refresh.
-            lateness = torch.cat([gap.clamp_max(1), (gap.clamp_max(LONGEST_GAP) + 1).log() / 3], -1)
-            inputs, kernels = {"lateness": lateness.expand(-1, count, -1)}, None
-            if scored := [name for name in ("surprises", "records") if name in fields]:
-                kernels = records.age_kernels(memory.ages(scored[0]), stages.horizons)
-                if self.is_surprised:
-                    surprise = records.read_record("surprises", _overconfidence(rows), kernels, count, memory)
-                    inputs["surprise"] = surprise.flatten(2)
-
-            # 3. Vote over earlier labels. Each group of answers is (streams, rows, experts, classes).
-            inputs["row"], answers = self.heads(rows, parts, inputs, rings, fields, memory)
-            if sharp := [vote for name, vote in answers.items() if name.endswith("concentration")]:
-                inputs["concentration"] = (torch.cat(sharp, 2).flatten(2) + 1e-4).log()
-            totals = memory.ages("long_values").sign() @ rings["long_values"]
-            counts = fields["long_values"].split(totals)["labels"]
-            if stages.class_shares:
-                shares = counts / counts.sum(-1, keepdim=True).clamp_min(1)
-                answers["class_shares"] = shares.expand(-1, count, -1)[:, :, None]
+            rows, inputs, kernels, counts = self._consult(cells, gap, self._fields(memory.state), memory)
 
             # 4. Mix the answers into logits (streams, rows, classes).
             timely = records.timeliness(gap) if stages.late_records else None
-            logits, gates = self.mixer(rows | answers, rows | inputs, kernels, timely, memory)
+            logits, gates = self.mixer(rows, inputs, kernels, timely, memory)
             logits = torch.where(is_held := counts > 0, logits, UNSEEN_LOGIT)
             if not stages.recall:
                 return logits
@@ -140,6 +129,35 @@ class NanoTabStream(Model):
                 logits = recall.hedge(logits, rows, timely, memory)
             return recall.heed_dissent(logits, rows)
 
+    def _consult(
+        self, cells: Tensor, gap: Tensor, fields: Layout, memory: Memory
+    ) -> tuple[Named, Named, Tensor | None, Tensor]:
+        """The experts' answers, the read-out's other inputs, the records' kernels and the labels' sums."""
+        stages, count = self.stages, cells.shape[1]
+        # 1. Describe each row, with the answers of the last refresh's regressions and of the long memory.
+        rows, parts, entries = self._describe(cells, fields, memory)  # mostly (streams, rows, columns)
+        rings = {name: memory.read(name, entry) for name, entry in entries.items()}
+
+        # 2. How late the labels are, and how the regressions have fared since that refresh.
+        lateness = torch.cat([gap.clamp_max(1), (gap.clamp_max(LONGEST_GAP) + 1).log() / 3], -1)
+        inputs, kernels = {"lateness": lateness.expand(-1, count, -1)}, None
+        if scored := [name for name in ("surprises", "records") if name in fields]:
+            kernels = records.age_kernels(memory.ages(scored[0]), stages.horizons)
+            if self.is_surprised:
+                surprise = records.read_record("surprises", _overconfidence(rows), kernels, count, memory)
+                inputs["surprise"] = surprise.flatten(2)
+
+        # 3. Vote over earlier labels. Each group of answers is (streams, rows, experts, classes).
+        inputs["row"], answers = self.heads(rows, parts, inputs, rings, fields, memory)
+        if sharp := [vote for name, vote in answers.items() if name.endswith("concentration")]:
+            inputs["concentration"] = (torch.cat(sharp, 2).flatten(2) + 1e-4).log()
+        totals = memory.ages("long_values").sign() @ rings["long_values"]
+        counts = fields["long_values"].split(totals)["labels"]
+        if stages.class_shares:
+            shares = counts / counts.sum(-1, keepdim=True).clamp_min(1)
+            answers["class_shares"] = shares.expand(-1, count, -1)[:, :, None]
+        return rows | answers, rows | inputs, kernels, counts
+
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Leaves no record of the experts; the next refresh supplies the regressions' fits."""
         fitted = labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1])
@@ -149,12 +167,14 @@ class NanoTabStream(Model):
     def refresh(self, state: State) -> State:
         """Summarise the long ring, and rewrite what depends on that in the keys and values."""
         fields, written = self._fields(state), state["written"]
-        history = self._history(state, fields)
+        history, tables = self._history(state, fields)
         with torch.autocast(written.device.type, enabled=False):
-            tables, slots = self.summary(history, fields)  # slots: (streams, slots, width)
+            summarised, slots = self.summary(history, fields)  # slots: (streams, slots, width)
+        tables, slots = tables | summarised, slots | {name: history[name] for name in self.reframed}
 
         def rewrite(ring: str, slots: Named) -> State:
-            keys = slots | {fit: votes.root(slots[fit]) for fit in votes.KEY_FITS[ring] if fit in slots}
+            compared = [name for name in (*votes.KEY_FITS[ring], *self.reframed) if name in slots]
+            keys = slots | {name: votes.as_key(self.stages, slots[name]) for name in compared}
             values = {"fit": slots[fit]} if (fit := votes.CORRECTED_FIT[ring]) in slots else {}
             new = {f"{ring}_keys": keys, f"{ring}_values": values}
             return {name: _rewritten(state[name], fields[name], parts) for name, parts in new.items()}
@@ -162,12 +182,13 @@ class NanoTabStream(Model):
         if self.stages.long_votes:
             tables |= rewrite("long", slots | {"clock": -history["ages"][..., None] / votes.CLOCK_ROWS})
             tables["refreshed_at"] = written[:, None, None].clone()
-        if self.stages.recent_votes and self.stages.temporal_fit:
-            fit, used = slots["temporal_fit"], history["ages"].shape[1]
+        names = [name for name in ("temporal_fit", *self.reframed) if name in slots]
+        if self.stages.recent_votes and names:
+            used = history["ages"].shape[1]
             numbers = self.mask.numbers(written, fields["recent_keys"].rows)[:, :used, None]
             same_row = self.mask.slots(numbers, fields["long_keys"].rows).clamp_max(used - 1)
             is_filled = numbers < written[:, None, None]
-            tables |= rewrite("recent", {"temporal_fit": fit.take_along_dim(same_row, 1) * is_filled})
+            tables |= rewrite("recent", {n: slots[n].take_along_dim(same_row, 1) * is_filled for n in names})
         return tables
 
     def _fields(self, state: State) -> Layout:
@@ -184,10 +205,12 @@ class NanoTabStream(Model):
         """The rows, the parts of their keys, and their entries in the votes' rings, which this writes."""
         rows = row_stage.describe(self.stages, cells, fields, memory)
         if self.recalls:
-            rows |= recall.describe(memory.recalled)
+            rows |= self._recalled(memory)
         if self.fits:
             rows["fits"] = (
-                fits.predict(rows, fields["coefficients"], memory.state) if fitted is None else fitted
+                fits.predict(self.stages, rows, fields["coefficients"], memory.state)
+                if fitted is None
+                else fitted
             )
         parts = votes.key_parts(self.stages, rows, memory)
         if "history" in fields:
@@ -197,7 +220,11 @@ class NanoTabStream(Model):
             memory.write(name, entry)
         return rows, parts, entries
 
-    def _history(self, state: State, fields: Layout) -> Named:
+    def _recalled(self, memory: Memory) -> Named:
+        return recall.describe(memory.recalled)
+
+    def _history(self, state: State, fields: Layout) -> tuple[Named, State]:
+        """What the summary reads, and any tables that come of gathering it."""
         rows, bins = fields["long_keys"].rows, self.stages.bins
         used = min(int(state["written"].max()), rows)
         history = {"ages": self.mask.ages(state["written"], rows)[:, :used].contiguous()}
@@ -208,9 +235,9 @@ class NanoTabStream(Model):
         history["present"] = (level * level - history["level_squares"]).round()
         if self.keys_hold_bins:
             middles = torch.arange(bins, device=level.device).float()
-            return history | {"position": history["bins"].unflatten(-1, (-1, bins)) @ middles}
+            return history | {"position": history["bins"].unflatten(-1, (-1, bins)) @ middles}, {}
         position = row_stage.bin_position(row_stage.rank_of(level, history["linear"]), bins)
-        return history | {"position": position * history["present"]}
+        return history | {"position": position * history["present"]}, {}
 
 
 def _overconfidence(rows: Named) -> Entry:

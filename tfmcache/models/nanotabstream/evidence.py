@@ -67,9 +67,9 @@ class Binned(NamedTuple):
         return counts.view(streams, tables, size, columns, self.bins, self.groups)
 
 
-def bin_rows(history: Named, bins: int) -> Binned:
-    groups = min(history["labels"].shape[-1], CLASS_GROUPS)
-    group = history["labels"].argmax(-1) % groups
+def bin_rows(history: Named, labels: Tensor, bins: int) -> Binned:
+    groups = min(labels.shape[-1], CLASS_GROUPS)
+    group = labels.argmax(-1) % groups
     return Binned((history["position"] + BIN_EDGE).long(), history["present"], group, bins, groups)
 
 

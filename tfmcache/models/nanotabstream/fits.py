@@ -1,4 +1,4 @@
-"""The softmax regressions: fitted to the long ring at each refresh, and applied to each row."""
+"""The softmax or ridge regressions: fitted to the long ring at each refresh, and applied to each row."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,8 @@ from torch import Tensor
 from tfmcache.models.base import UNSEEN_LOGIT
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream.layers import Named, column, split
-from tfmcache.models.nanotabstream.regression import fit_softmax
-from tfmcache.models.nanotabstream.rows import LAST, coordinates, soft_bins
+from tfmcache.models.nanotabstream.regression import fit_ridge, fit_softmax
+from tfmcache.models.nanotabstream.rows import coordinates, soft_bins
 from tfmcache.models.state import Field, Layout, State, table
 
 # Each fit's inputs from the columns, with the log penalty that each starts from.
@@ -31,32 +31,40 @@ def terms(config: NanoTabStreamConfig) -> dict[str, dict[str, float]]:
     }
 
 
+def _lags(config: NanoTabStreamConfig) -> list[str]:
+    """The earlier labels that the temporal fit reads."""
+    return ["last_label", "label_before"][: 1 + config.regresses] * (
+        config.temporal_fit and config.last_labels
+    )
+
+
 def layout(config: NanoTabStreamConfig, columns: int, classes: int) -> Layout:
     if not (fits := terms(config)):
         return {}
     parts = {"one": 1} | dict.fromkeys(["linear", "level", "step", "deviation"], columns)
-    parts |= {"last_label": classes, "bins": columns * config.bins}
-    used = {"one"}.union(*fits.values(), ["last_label"] * (config.temporal_fit and config.last_labels))
-    return {
-        "known": table(1, {"classes": classes}),
-        "coefficients": table(classes, {name: parts[name] for name in parts if name in used}, (len(fits),)),
+    parts |= {"last_label": classes, "label_before": classes, "bins": columns * config.bins}
+    used = {"one"}.union(*fits.values(), _lags(config))
+    coefficients = table(classes, {name: parts[name] for name in parts if name in used}, (len(fits),))
+    return ({} if config.regresses else {"known": table(1, {"classes": classes})}) | {
+        "coefficients": coefficients
     }
 
 
-def predict(rows: Named, field: Field, state: State) -> Tensor:
-    """Each fit's class probabilities, (streams, rows, fits, classes)."""
+def predict(config: NanoTabStreamConfig, rows: Named, field: Field, state: State) -> Tensor:
+    """Each fit's answer, (streams, rows, fits, classes)."""
     inputs = rows | {"one": torch.ones_like(rows["level"][..., :1]), "bins": rows["bins"].flatten(2)}
-    if "last_label" in field.widths:
-        inputs["last_label"] = rows["last_labels"][:, :, LAST]
     logits = field.join(inputs) @ state["coefficients"].flatten(1, 2).transpose(1, 2)
+    logits = logits.unflatten(-1, (*field.lead, -1))
+    if config.regresses:
+        return logits
     known = state["known"][:, :, None]
-    return (logits.unflatten(-1, (*field.lead, -1)) + (1 - known) * UNSEEN_LOGIT).softmax(-1) * known
+    return (logits + (1 - known) * UNSEEN_LOGIT).softmax(-1) * known
 
 
 def fit(
     config: NanoTabStreamConfig, history: Named, top: Tensor, weights: Tensor, penalty: Tensor, field: Field
 ) -> tuple[Tensor, Named]:
-    """The coefficients, and each fit's probabilities for the rows of the ring (streams, slots, classes).
+    """The coefficients, and each fit's answers for the rows of the ring (streams, slots, classes).
 
     top is (streams, top columns), weights (streams, fits, slots) and penalty (streams, columns, terms).
     """
@@ -78,16 +86,17 @@ def fit(
     def whole(part: str, features: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
         return features, places[part].expand(streams, -1), weights.new_full(features.shape[:2], penalty)
 
-    penalties, coefficients, probabilities = iter(penalty.unbind(-1)), [], {}
+    penalties, coefficients, answers = iter(penalty.unbind(-1)), [], {}
+    solve = fit_ridge if config.regresses else fit_softmax
     for (name, parts), own_weights in zip(terms(config).items(), weights.split(1, 1), strict=True):
         chosen = [whole("one", torch.ones_like(own_weights), INTERCEPT_PENALTY)]
         for part in parts:
             chosen.append(term(part, every_column if (name, part) in EVERY_COLUMN else top, next(penalties)))
-        if name == "temporal_fit" and config.last_labels:
-            chosen.append(whole("last_label", history["last_label"].mT, 1.0))
+        if name == "temporal_fit":
+            chosen += [whole(lag, history[lag].mT, 1.0) for lag in _lags(config)]
         features, place, own_penalty = (torch.cat(pieces, 1) for pieces in zip(*chosen, strict=True))
-        found, logits = fit_softmax(features, labels, own_weights, own_penalty[:, None], config.solver_steps)
+        found, answer = solve(features, labels, own_weights, own_penalty[:, None], config.solver_steps)
         everywhere = weights.new_zeros(streams, classes, field.width)
         coefficients.append(everywhere.scatter(2, place[:, None].expand(-1, classes, -1), found))
-        probabilities[name] = logits.softmax(1).mT * history["ages"].sign()[..., None]
-    return torch.stack(coefficients, 1), probabilities
+        answers[name] = answer.mT * history["ages"].sign()[..., None]
+    return torch.stack(coefficients, 1), answers

@@ -105,6 +105,7 @@ def _look_back(linear: Tensor, present: Tensor, field: Field, memory: Memory) ->
     if "labels" in sums:
         shares = sums["labels"] / sums["labels"].sum(-1, keepdim=True).clamp_min(1)
         found["last_labels"] = shares.expand(-1, linear.shape[1], -1, -1)  # queries may share one past
+        found["last_label"], found["label_before"], _ = found["last_labels"].unbind(2)
     return found
 
 

@@ -62,17 +62,18 @@ class Summary(nn.Module):
 
     def forward(self, history: Named, fields: Layout) -> tuple[State, Named]:
         """The summary's tables, and for each slot its log trust ("beliefs") and each fit's probabilities."""
-        config, labels = self.config, history["labels"]
+        config, labels = self.config, history.get("group", history["labels"])  # numbers count by their group
 
         # Count the rows by age segment.
         filled = history["ages"].sign()  # (streams, slots)
         segment = torch.bucketize(history["ages"], torch.tensor(evidence.SEGMENT_ENDS, device=filled.device))
         membership = one_hot(segment, SEGMENTS) * filled[..., None]  # (streams, slots, SEGMENTS)
         sizes = membership.sum(1)
-        binned = evidence.bin_rows(history, config.bins)
+        binned = evidence.bin_rows(history, labels, config.bins)
         by_segment = binned.tabulate(segment[..., None], SEGMENTS, filled)[:, 0]
         if config.last_labels:
-            history = history | {"repeats": (labels * history["last_label"]).sum(-1, keepdim=True) * 2 - 1}
+            repeats = (labels * history.get("last_group", history["last_label"])).sum(-1, keepdim=True)
+            history = history | {"repeats": repeats * 2 - 1}
         traits = membership.mT @ torch.cat([labels[..., :0], *(history[name] for name in self.traits)], -1)
 
         # Decide how far to trust each segment.
@@ -119,7 +120,8 @@ class Summary(nn.Module):
             penalty = (self.penalise(columns) + self.log_penalty - relevance).clamp(*LOG_PENALTY_RANGE).exp()
             weights = (fit_trust.exp() * filled[..., None]).mT
             fitted = fits.fit(config, history, found["top"], weights, penalty, fields["coefficients"])
-            return tables | {"known": known, "coefficients": fitted[0]}, slots | fitted[1]
+            tables |= {"coefficients": fitted[0]} | ({"known": known} if "known" in fields else {})
+            slots |= fitted[1]
         return tables, slots
 
     def _judge(self, changes: Named, traits: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tfmcache.limits import MAX_COLUMNS
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Entry, Memory
-from tfmcache.models.nanotabstream import fits
+from tfmcache.models.nanotabstream import fits, numbers
 from tfmcache.models.nanotabstream.layers import Axis, Dense, Named, mlp, names, repeated, split, widths
 from tfmcache.models.nanotabstream.rows import DISTANCE_FLOOR, NEIGHBOURS, TRAITS, coordinates, traits
 from tfmcache.models.nanotabstream.summary import BELIEFS
@@ -65,6 +65,21 @@ def _corrects(config: NanoTabStreamConfig, ring: str) -> bool:
     return config.corrected_votes and CORRECTED_FIT[ring] in fits.terms(config)
 
 
+def _bases(config: NanoTabStreamConfig, ring: str) -> dict[str, str]:
+    """The kinds of vote that correct an answer by its local error, and that answer's part of the values."""
+    is_on = {
+        ("corrected", "fit"): _corrects(config, ring),
+        ("recalled", "concept"): _recalls(config) and (ring == "recent" or config.regresses),
+        ("stepped", "last_label"): config.regresses and ring == "long",
+    }
+    return dict(pair for pair in is_on if is_on[pair])
+
+
+def _values(config: NanoTabStreamConfig, ring: str, classes: int) -> dict[str, int]:
+    bases = list(_bases(config, ring).values()) * (config.long_votes or ring == "recent")
+    return dict.fromkeys(["labels", *bases, *["miss"] * (config.regresses and "concept" in bases)], classes)
+
+
 def experts(config: NanoTabStreamConfig) -> dict[str, Axis]:
     heads = {
         "long": config.long_heads * config.long_votes,
@@ -73,12 +88,10 @@ def experts(config: NanoTabStreamConfig) -> dict[str, Axis]:
     return {
         f"{ring}_{kind}": count * is_on
         for ring, count in heads.items()
-        for kind, is_on in {
-            "soft": True,
-            "sharp": config.sharp_votes,
-            "corrected": _corrects(config, ring),
-            "recalled": ring == "recent" and _recalls(config),
-        }.items()
+        for kind, is_on in (
+            {"soft": True, "sharp": config.sharp_votes}
+            | {kind: kind in _bases(config, ring) for kind in ("corrected", "recalled", "stepped")}
+        ).items()
     }
 
 
@@ -94,22 +107,22 @@ def layout(config: NanoTabStreamConfig, columns: int, classes: int, rows: int) -
         refreshed = {"clock": 1, "beliefs": BELIEFS * config.drift_trust}
         refreshed |= dict.fromkeys(_key_fits(config, "long"), classes)
         long = refreshed | long | {"bins": _binned(config, columns) * config.bins * config.key_bins}
-    values = {"labels": classes, "fit": classes * (config.long_votes and _corrects(config, "long"))}
-    fields = {"long_keys": Field(rows, widths(long)), "long_values": Field(rows, widths(values))}
+    fields = {
+        "long_keys": Field(rows, widths(long)),
+        "long_values": Field(rows, _values(config, "long", classes)),
+    }
     if config.recent_votes:
         keys = dict.fromkeys(_key_fits(config, "recent"), classes)
         keys |= dict.fromkeys(["last_label", "label_before"] * config.last_labels, classes)
         keys |= {name + power: columns for power in ("", "_squares") for name in coordinates(config)}
-        values = {"labels": classes, "fit": classes * _corrects(config, "recent")}
-        values["concept"] = classes * _recalls(config)
-        recent = min(config.recent_rows, rows)
-        fields |= {"recent_keys": Field(recent, keys), "recent_values": Field(recent, widths(values))}
+        recent, values = min(config.recent_rows, rows), _values(config, "recent", classes)
+        fields |= {"recent_keys": Field(recent, keys), "recent_values": Field(recent, values)}
     return fields
 
 
-def root(probabilities: Tensor) -> Tensor:
-    """Unit vectors, whose dot products compare two predictions; zero, with a finite slope, at zero."""
-    return (probabilities + 1e-4).sqrt() - 1e-2
+def as_key(config: NanoTabStreamConfig, answers: Tensor) -> Tensor:
+    """Unit vectors, whose dot products compare two answers; zero, with a finite slope, at zero."""
+    return numbers.as_key(answers) if config.regresses else (answers + 1e-4).sqrt() - 1e-2
 
 
 def _key_bins(config: NanoTabStreamConfig, bins: Tensor) -> Tensor:
@@ -125,11 +138,11 @@ def key_parts(config: NanoTabStreamConfig, rows: Named, memory: Memory) -> Named
         # Less one, so that a missing cell (all zeros) lies at a typical distance.
         parts[f"{name}_squares"] = rows[name] * rows[name] - rows["present"]
     if "fits" in rows:
-        parts |= zip(fits.terms(config), root(rows["fits"]).unbind(2), strict=True)
+        parts |= zip(fits.terms(config), as_key(config, rows["fits"]).unbind(2), strict=True)
     if _recalls(config):
-        parts["concept"] = root(rows["concept"])
-    if config.last_labels:
-        parts["last_label"], parts["label_before"], _ = rows["last_labels"].unbind(2)
+        parts["concept"] = as_key(config, rows["concept"])
+    if config.regresses:
+        parts |= {name: as_key(config, rows[name]) for name in ("last_label", "label_before")}
     if config.long_votes:
         clock = (memory.position() - memory.state["refreshed_at"][:, 0]).float() / CLOCK_ROWS
         parts["clock"] = clock.expand(*rows["level"].shape[:2])[..., None]
@@ -146,7 +159,7 @@ def entries(config: NanoTabStreamConfig, rows: Named, parts: Named, fields: Layo
     def values(ring: str) -> Entry:
         field = fields[f"{ring}_values"]
         fit = {"fit": _corrected_fit(config, rows, ring)} if "fit" in field.widths else {}
-        return lambda labels: field.join(rows | fit | {"labels": labels})
+        return lambda labels: field.join(rows | fit | {"labels": labels, "miss": labels})
 
     found: dict[str, Entry] = {"long_keys": long_keys, "long_values": values("long")}
     if config.recent_votes:
@@ -260,7 +273,8 @@ class VoteHeads(nn.Module):
         inputs = {"cell_mean": active.sum(2) / present.sum(2).clamp_min(1), "cell_peak": active.amax(2)}
         inputs["context"] = state["context"].expand(-1, cells.shape[1], -1)
         if answers := [rows[name] for name in ("fits", "neighbours") if name in rows]:
-            inputs["certainty"] = torch.cat(answers, 2).square().sum(-1)
+            given = torch.cat(answers, 2)
+            inputs["certainty"] = numbers.number(given).tanh() if config.regresses else given.square().sum(-1)
         row = self.embed_row(rows | situation | inputs)
         if self.refines:
             cells = self.refine_cell(cells + self.row_to_cell(row)[:, :, None])
@@ -314,11 +328,12 @@ class VoteHeads(nn.Module):
         if sharp:
             votes["concentration"] = sharp[0]["labels"].sum(-1, keepdim=True) + 1e-9
             votes["sharp"] = sharp[0]["labels"] / votes["concentration"]
-        if "fit" in soft:
-            own = _corrected_fit(self.config, rows, ring)[:, :, None]
-            votes["corrected"] = (own + soft["labels"] - soft["fit"]).clamp(0, 1)
-        if "concept" in soft:
-            votes["recalled"] = (rows["concept"][:, :, None] + soft["labels"] - soft["concept"]).clamp(0, 1)
+        for kind, part in _bases(self.config, ring).items():
+            own = _corrected_fit(self.config, rows, ring) if part == "fit" else rows[part]
+            corrected = own[:, :, None] + soft["labels"] - soft[part]
+            votes[kind] = corrected if self.config.regresses else corrected.clamp(0, 1)
+        if "miss" in soft:
+            votes["miss"] = soft["miss"]
         return {f"{ring}_{kind}": vote for kind, vote in votes.items()}
 
 

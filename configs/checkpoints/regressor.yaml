@@ -1,0 +1,18 @@
+# The shipped regressor: python train.py config=checkpoints/regressor
+task: regression
+init: long-memory-1
+nanotabstream: {recalled_votes: true, surprise: false, long_heads: 4, recent_heads: 3, probe_rows: 256,
+  recent_rows: 256, solver_steps: 3}
+prior:
+  temporal_share: 0.55
+  max_columns: 64
+  identifier_share: 0.07
+  delay_share: 0.1
+  young_share: 0.4
+  memory_share: 0.85
+  longest: 10000
+  returning_share: 0.05
+batch: 6
+rows: 511  # one short of a refresh, which no scored row would use
+lr: 3.0e-3
+warmup_steps: 50
