@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import timeit
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from copy import deepcopy
@@ -38,11 +39,12 @@ from tfmcache.serving.setup import pick_device
 from tfmcache.tracking import describe_hardware
 
 Table = Iterator[dict[str, Any]]
-SHIPPED = sorted(path.stem for path in shipped_folder().glob("*.safetensors"))
+SHIPPED = sorted(path.stem for path in shipped_folder().glob("*.safetensors") if path.stem != "regressor")
 WARM_ROWS = 2048  # fill the window, and let Java compile the forest
 # Those that are also timed row by row, then those that only `tfmcache evaluate` reads.
 FOREST_STREAMS = ["electricity", "noaa", "rbf_m", "tree_r"], ["agr_a", "covtype_part", "gas_shuffled"]
 GENERATED_STREAMS = ["val_returning", "val_rare", "val_census"], list[str]()
+NUMERIC_STREAMS = ["bike", "california_housing", "elevators", "fried", "kings_county", "metrotraffic"]
 
 
 def draw(rows: int, columns: int = 10, classes: int = 2, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -252,8 +254,52 @@ def ratios(device: str, data: str | None = None) -> Table:
     yield line("slowest row / median row", narrow.max(), np.median(narrow))
 
 
-PARTS: dict[str, Callable[[str], Table]] = {
-    part.__name__: part for part in (million, floor, startup, pool, replay, sizes, ratios)
+def regression(device: str, data: str | None = None) -> Table:
+    """Milliseconds per row of CapyMOA's default regression forest and of StreamRegressor, in turns."""
+    from capymoa.regressor import AdaptiveRandomForestRegressor
+    from capymoa.stream import NumpyStream
+
+    for name in NUMERIC_STREAMS if data else ["generated"]:
+        if data:
+            table = pd.read_csv(f"{data}/regression/{name}.csv.gz", nrows=2 * WARM_ROWS).to_numpy(float)
+        else:
+            table = np.random.default_rng(0).normal(size=(2 * WARM_ROWS, 11))
+            table[:, -1] += 5 * np.sin(table[:, 0] * table[:, 1]) + 3 * table[:, 2]
+        x, y = table[:, :-1], table[:, -1]
+        stream = NumpyStream(x, y, target_type="numeric")
+        forest, ours = (
+            AdaptiveRandomForestRegressor(stream.get_schema()),
+            tfmcache.StreamRegressor(device=device),
+        )
+        instances, rows, totals = list(stream), list(zip(as_rows(x), y.tolist(), strict=True)), []
+        for start in range(0, len(y), turn := 4 * REFRESH_PERIOD):
+            part = slice(start, start + turn)
+            theirs = sum(seconds(forest.predict, row) + seconds(forest.train, row) for row in instances[part])
+            own = sum(seconds(ours.predict_one, row[0]) + seconds(ours.learn_one, *row) for row in rows[part])
+            totals.append((theirs, own))
+        theirs, own = 1e3 * np.mean(totals[WARM_ROWS // turn + 1 :], 0) / turn
+        yield {"stream": name, "columns": x.shape[1], "forest": theirs, "ours": own, "ratio": theirs / own}
+
+
+def sparse(device: str, rows: int = WARM_ROWS + 1024) -> Table:
+    """Milliseconds per bag of words, as the vocabulary and the bags grow."""
+    for words, vocabulary in [(20, 1000), (20, 1_000_000), (200, 1_000_000)]:
+        random, model, times, seen = (
+            np.random.default_rng(0),
+            tfmcache.StreamClassifier(device=device),
+            [],
+            set[str](),
+        )
+        for y in random.integers(2, size=rows).tolist():
+            ranks = (vocabulary ** random.random(words)).astype(int)  # Zipf's law
+            bag = dict(Counter(f"w{rank + y}" for rank in ranks))
+            times.append(seconds(model.predict_one, bag) + seconds(model.learn_one, bag, y))
+            seen.update(bag)
+        yield {"words": words, "keys_seen": len(seen), "mean": 1e3 * np.mean(times[WARM_ROWS + 1 :])}
+
+
+PARTS: dict[str, Callable[..., Table]] = {
+    part.__name__: part for part in (million, floor, startup, pool, replay, sizes, ratios, regression, sparse)
 }
 
 
@@ -261,15 +307,13 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(prog="benchmarks/paths.py", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--data", metavar="FOLDER", help="the studies' streams for `ratios` (default: generated ones)"
-    )
+    parser.add_argument("--data", metavar="FOLDER", help="the studies' streams (default: generated ones)")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(unknown)}")
     print(describe_hardware(pick_device(options.device)))
     for name in options.parts or PARTS:
-        part = partial(ratios, data=options.data) if name == "ratios" else PARTS[name]
+        part = partial(PARTS[name], data=options.data) if name in ("ratios", "regression") else PARTS[name]
         table = pd.DataFrame(part(options.device))
         print(f"\n{name}: {PARTS[name].__doc__}\n{table.round(3).to_string(index=False)}", flush=True)
 

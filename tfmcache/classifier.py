@@ -33,6 +33,8 @@ class StreamClassifier(StreamEstimator, base.Classifier):
     'day'
     """
 
+    _task = "classification"
+
     @property
     def _multiclass(self) -> bool:
         return True

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 from tfmcache.atomic import write_atomically
 from tfmcache.errors import InputError
 from tfmcache.models import scaling
+from tfmcache.models.checkpoint import UNTRAINED
 from tfmcache.models.tensorfile import Contents
-from tfmcache.serving.pool import StreamPool, read_snapshot
-from tfmcache.serving.setup import Setup, check_count, find_checkpoint, usable_device
+from tfmcache.serving.pool import StreamPool, read_snapshot, task_of
+from tfmcache.serving.setup import DEFAULT_CHECKPOINTS, Setup, check_count, find_checkpoint, usable_device
 from tfmcache.serving.stream import from_arrays
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ STREAM = 0  # the name of the pool's only stream
 
 
 class StreamEstimator:
+    _task: str
+
     def __init__(
         self,
         checkpoint: str | Path | None = None,
@@ -29,8 +32,16 @@ class StreamEstimator:
     ) -> None:
         self.checkpoint, self.budget, self.device = checkpoint, budget, device
         self.delay = None if delay is None else check_count("the delay", delay, 0)
-        self._pool = StreamPool(checkpoint, budget, device)
+        self._pool = StreamPool(self._source(checkpoint), budget, device)
+        self._pool.setup.require_task(self._task, type(self).__name__)
         self._pool.open(STREAM)
+
+    @classmethod
+    def _source(cls, checkpoint: str | Path | None) -> str | Path:
+        shipped = DEFAULT_CHECKPOINTS[cls._task]
+        if checkpoint == UNTRAINED and shipped != "default":
+            return f"{UNTRAINED}:{shipped}"
+        return shipped if checkpoint is None else checkpoint
 
     def learn_one(self, x: dict[Any, Any], y: Any) -> None:
         self._pool.learn([STREAM], [x], [y])
@@ -70,12 +81,17 @@ class StreamEstimator:
         """
         snapshot = read_snapshot(Path(path).read_bytes(), str(path))
         header = snapshot.header
+        if task_of(header) != cls._task:
+            other = "StreamRegressor" if cls._task == "classification" else "StreamClassifier"
+            raise InputError(f"{path} holds a {task_of(header)} stream: open it with {other}.load")
         if not relearn:
             checkpoint = find_checkpoint(**header["checkpoint"]) if checkpoint is None else checkpoint
-            Setup.load(checkpoint, None, device).require(**header["checkpoint"])
+            setup = Setup.load(cls._source(checkpoint), None, device)
+            setup.require_task(cls._task, cls.__name__)
+            setup.require(**header["checkpoint"])
             budget = header["budget"] if budget is None else budget
         elif budget is None and header["budget"] < scaling.WINDOW:
-            budget = min(header["budget"], Setup.load(checkpoint, None, device).budget)
+            budget = min(header["budget"], Setup.load(cls._source(checkpoint), None, device).budget)
         delay = header.get("delay")
         if relearn and not delay and "size" not in header:  # format 1, whose default was 0
             delay = None

@@ -67,7 +67,7 @@ class Example(NamedTuple):
     cache: Cache
     x: np.ndarray
     row: Any
-    y: int
+    y: Any  # a class number or a target
     tokens: Sequence[int] = ()
 
 
@@ -127,17 +127,18 @@ class Bank:
         return {name: tensor[slot : slot + 1] for name, tensor in self.state.items()}
 
     def predict(self, queries: Sequence[Query]) -> list[list[float]]:
-        """Probabilities of each stream's classes so far. Columns not yet learned are ignored."""
+        """Probabilities of the classes so far, or the mean and quantiles. Unlearned columns are ignored."""
         x = pad_columns([query.x for query in queries], self.shape.columns)
         gaps = [query.cache.lateness.delay if query.gap is None else query.gap for query in queries]
-        logits, *entries = self._predict(queries, x, np.array(gaps, np.float32))
-        scores, answers = logits.tolist(), []
+        outputs, *entries = self._predict(queries, x, np.array(gaps, np.float32))
+        answers = outputs.tolist()
         for index, query in enumerate(queries):
             cache, own = query.cache, entries[0][index] if entries else None
             if own is not None and gaps[index] == 0:
                 cache.encoded = (x[index].tobytes(), query.tokens), own if len(x) == 1 else own.copy()
             self.note(query, None if own is None else own[: cache.classes + 1, self.records])
-            answers.append(_softmax(scores[index])[: cache.classes])
+            if not self.setup.model.regresses:
+                answers[index] = _softmax(answers[index])[: cache.classes]
         return answers
 
     def note(self, query: Query, records: np.ndarray | None) -> None:
@@ -153,7 +154,7 @@ class Bank:
         own, left, delays = lateness.match(key, written)
         if not (self.late and own and written):
             return (key, left, delays), False
-        entry[self.records] = 0 if own.records is None else own.records[min(example.y, len(own.records) - 1)]
+        entry[self.records] = 0 if own.records is None else self.setup.model.bind(own.records, example.y)
         return (key, left, delays), True
 
     def learn(self, examples: Sequence[Example]) -> list[Chore]:
@@ -170,7 +171,9 @@ class Bank:
                 no_gap = np.zeros(len(new), np.float32)
                 _, encoded = self._predict([examples[i] for i in new], x[new], no_gap)
                 known.update(zip(new, encoded, strict=True))
-            entries = np.array([known[index][label] for index, label in enumerate(labels)])
+            entries = np.array(
+                [self.setup.model.bind(known[index], label) for index, label in enumerate(labels)]
+            )
         else:
             one_hot = np.eye(self.shape.classes, dtype=np.float32)[list(labels)]
             (entries,) = self._run(step.encode, caches, x, one_hot)

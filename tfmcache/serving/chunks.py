@@ -15,7 +15,7 @@ from tfmcache.models.schedule import REFRESH_PERIOD, blocks
 from tfmcache.models.state import State, empty_state, grow_state
 from tfmcache.serving.bank import Bank, Cache, Chore, Example, Query
 from tfmcache.serving.host import own_settings
-from tfmcache.serving.setup import pad_columns, softmax
+from tfmcache.serving.setup import pad_columns
 from tfmcache.serving.stream import Banks
 
 FEWEST_ROWS = 32  # for which a pass in eager torch beats the traced step
@@ -33,17 +33,17 @@ def predict(bank: Bank, queries: Sequence[Query]) -> list[list[float]]:
                 read = stream.memory.read(x, [query.tokens for query in block])
                 recalled = setup.tensor(stream.memory.recall(read, bank.shape.classes))
             gaps = setup.tensor(np.full((1, 1), gap, np.float32))
-            logits, memory = passes.query(
+            outputs, memory = passes.query(
                 setup.model, bank.read(stream.slot), setup.tensor(x), gaps, recalled
             )
             if bank.late:
-                labels = torch.eye(stream.classes + 1, bank.shape.classes, device=setup.device)
+                labels = torch.eye(stream.classes + 1, bank.shape.classes, device=setup.device).to(outputs)
                 each = [label.expand(1, len(x), -1) for label in labels]
                 entries = [
                     torch.cat([memory.entries[name](label) for name in bank.late], -1) for label in each
                 ]
                 records = torch.stack(entries, 2)[0].cpu().numpy()
-            answers += softmax(logits[0].cpu().numpy())[:, : stream.classes].tolist()
+            answers += setup.answers(outputs, stream.classes).tolist()
         for index, query in enumerate(block):
             bank.note(query, None if records is None else records[index])
     return answers
@@ -55,7 +55,9 @@ def learn(banks: Banks, examples: Sequence[Example]) -> Chore:
     new = replace(old, lateness=replace(old.lateness, waiting=old.lateness.waiting.copy()))
     end = old.written + len(examples)
     columns = list(accumulate((len(example.x) for example in examples), max, initial=old.columns))
-    classes = list(accumulate((example.y + 1 for example in examples), max, initial=old.classes))
+    classes = list(
+        accumulate((setup.classes_for(example.y) for example in examples), max, initial=old.classes)
+    )
     new.columns, new.classes = columns[-1], classes[-1]
     # Rows before this one are only skimmed: whatever that leaves out has been replaced by the end.
     exact_from = 0 if setup.model.mask.pinned else end - setup.model.settling_rows
@@ -85,20 +87,20 @@ def _encode(bank: Bank, stream: Cache, state: State, block: Sequence[Example], i
     if model.recalls:
         stream.memory, own, _ = stream.memory.advance(x, [example.tokens for example in block], y, classes)
         recalled = setup.tensor(own)
-    labels = setup.tensor(np.eye(classes, dtype=np.float32)[y])
+    labels = setup.labels(y, classes)
     memory = _Recorded(state, model.mask, labels, recalled=recalled)
 
-    entries, was_asked = np.zeros((len(y), bank.width), np.float32), np.zeros((len(y), 1), bool)
+    entries, was_asked = np.zeros((len(y), bank.width)), np.zeros((len(y), 1), bool)
     for index, example in enumerate(block):
         outcome, was_asked[index] = bank.match(example._replace(cache=stream), entries[index])
         stream.lateness.settle(*outcome)
         stream.written += 1
     memory.was_asked = setup.tensor(was_asked)
-    memory.given = {name: setup.tensor(entries[:, part]) for name, part in bank.late.items()}
+    memory.given = {name: setup.tensor(entries[:, part]).to(state[name]) for name, part in bank.late.items()}
 
     cells, _ = scaling.scale_and_learn(setup.tensor(x), state)
     encode = model.skim if is_skimmed else model
-    encode(cells, labels, torch.zeros_like(labels[:, :1, :1]), memory)
+    encode(cells, labels, cells.new_zeros(1, 1, 1), memory)
     for name in bank.late:  # skimming writes none of these
         memory.write(name, lambda _, name=name: memory.given[name])  # type: ignore[misc]
     memory.commit()

@@ -1,17 +1,18 @@
 """Many named streams of raw rows and labels, stepped in batches over one copy of the weights."""
 
 import json
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from tfmcache.errors import InputError
-from tfmcache.models import tensorfile
+from tfmcache.models import targets, tensorfile
 from tfmcache.models.checkpoint import Source
 from tfmcache.models.masks import ring_slots
 from tfmcache.models.state import State
@@ -19,7 +20,7 @@ from tfmcache.serving import chunks
 from tfmcache.serving.bank import Cache, Chore, Example, Query
 from tfmcache.serving.setup import Setup, check_gap
 from tfmcache.serving.stream import Banks, by_bank, from_arrays, read_lateness, read_memory, to_arrays
-from tfmcache.streams.labels import LabelCodes, refuse_fractions
+from tfmcache.streams.labels import LabelCodes, read_target, refuse_fractions
 from tfmcache.streams.values import RowEncoder
 
 SNAPSHOT_VERSION = 2  # format 1 also stored the rings' empty slots, and no waiting predictions
@@ -28,10 +29,36 @@ ROWS_AT_ONCE = 8192  # in `learn_many`, which bounds its memory and what an inte
 Features = Mapping[Any, Any]
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """What a regression stream expects of a row's target."""
+
+    values: list[float]  # the mean, then the quantiles at `targets.LEVELS`
+
+    @property
+    def mean(self) -> float:
+        return self.values[0]
+
+    def quantiles(self, levels: Iterable[float]) -> list[float]:
+        """One for each level, in their order."""
+        return targets.quantiles(np.array([self.values]), check_levels(levels))[0].tolist()
+
+
+def check_levels(levels: Any) -> list[float]:
+    given: list[Any] = list(levels) if np.iterable(levels) else [None]
+    if not all(isinstance(level, Real) and 0 < float(level) < 1 for level in given):
+        raise InputError(f"expected a list of levels between 0 and 1, such as [0.05, 0.95], got {levels!r}")
+    return list(map(float, given))
+
+
+def task_of(header: Mapping[str, Any]) -> str:
+    return header.get("task", "classification")  # older snapshots have no other
+
+
 @dataclass
 class PooledStream:
     encoder: RowEncoder
-    labels: LabelCodes
+    labels: LabelCodes  # empty in a regression stream
     cache: Cache
 
     def tokens(self, row: Features) -> Sequence[int]:
@@ -49,9 +76,6 @@ class PooledStream:
     def query(self, row: Features, gap: float | None, keep: bool = True) -> Query:
         row = self.own_copy(row)
         return Query(self.cache, self.encoder.encode(row), row, gap, keep, self.tokens(row))
-
-    def by_label(self, answer: list[float]) -> dict[Any, float]:
-        return dict(zip(self.labels.labels, answer, strict=False))
 
 
 class RowsRefused(InputError):
@@ -119,6 +143,7 @@ class StreamPool:
         if not isinstance(snapshot, tensorfile.Contents):
             raise InputError(f"expected the bytes of a snapshot, got a {type(snapshot).__name__}")
         tensors, header = snapshot
+        self.setup.require_task(task_of(header), "the snapshot")
         encoder, labels = RowEncoder.from_state(header["encoder"]), LabelCodes.from_state(header["labels"])
         columns, classes = header.get("size", (encoder.width, len(labels)))
         if relearn:
@@ -149,8 +174,8 @@ class StreamPool:
         rows: Sequence[Features],
         gaps: Sequence[int | None] | None = None,
         keep: Sequence[bool] | None = None,
-    ) -> list[dict[Any, float]]:
-        """Probabilities by label, empty before a stream's first label.
+    ) -> list[Any]:
+        """Probabilities by label, or a Forecast for a regression. Before the first label, {} or None.
 
         A gap counts the rows between a query and its stream's newest label. By default it is worked out.
         A prediction waits for its label, unless `keep` is false for it.
@@ -164,14 +189,19 @@ class StreamPool:
             stream.query(row, check_gap(gap), kept)
             for stream, row, gap, kept in zip(streams, rows, gaps, keep, strict=True)
         ]
-        answers: list[dict[Any, float]] = [{} for _ in queries]
+        answers: list[list[float]] = [[]] * len(queries)
         for bank, members in by_bank(queries):
             for index, answer in zip(members, bank.predict([queries[i] for i in members]), strict=True):
-                answers[index] = streams[index].by_label(answer)
+                answers[index] = answer
         for query in queries:
             if not query.cache.bank:
                 self.banks.note_unanswered(query)
-        return answers
+        return list(map(self._presented, streams, answers))
+
+    def _presented(self, stream: PooledStream, answer: list[float]) -> Any:
+        if self.setup.model.regresses:
+            return Forecast(answer) if answer else None
+        return dict(zip(stream.labels.labels, answer, strict=False))
 
     def learn(self, names: Sequence[Hashable], rows: Sequence[Features], labels: Sequence[Hashable]) -> None:
         """A name may repeat: its rows are learned in order. A bad row changes nothing: see RowsRefused."""
@@ -205,11 +235,13 @@ class StreamPool:
     def _example(self, stream: PooledStream, row: Features, label: Hashable) -> Example:
         """The stream's encoder and labels take the row in, unless it is refused."""
         row = stream.own_copy(row)
-        if is_new := (code := stream.labels.peek(label)) == len(stream.labels):
-            self.setup.shape(0, code + 1)  # refuses a class that the checkpoint has no room for
+        regresses = self.setup.model.regresses
+        y = read_target(label) if regresses else stream.labels.peek(label)
+        if is_new := not regresses and y == len(stream.labels):
+            self.setup.shape(0, len(stream.labels) + 1)  # refuses a class that the checkpoint has no room for
             if self.refuses_fractions:
                 refuse_fractions(stream.labels.labels, label)
-        example = Example(stream.cache, stream.encoder.learn(row), row, code, stream.tokens(row))
+        example = Example(stream.cache, stream.encoder.learn(row), row, y, stream.tokens(row))
         if is_new:  # in a copy, which an interrupt cannot leave half changed
             labels = LabelCodes()
             for known in (*stream.labels.labels, label):
@@ -217,15 +249,13 @@ class StreamPool:
             stream.labels = labels
         return example
 
-    def predict_many(
-        self, name: Hashable, rows: Sequence[Features], gap: int | None = None
-    ) -> list[dict[Any, float]]:
+    def predict_many(self, name: Hashable, rows: Sequence[Features], gap: int | None = None) -> list[Any]:
         """`predict` for many rows of one stream: faster, and the same up to rounding."""
         stream, checked = self[name], check_gap(gap)
         if _count("row", rows) < chunks.FEWEST_ROWS or not stream.cache.bank:
             return [self.predict([name], [row], [gap])[0] for row in rows]
         queries = [stream.query(row, checked) for row in rows]
-        return [stream.by_label(answer) for answer in chunks.predict(stream.cache.bank, queries)]
+        return [self._presented(stream, answer) for answer in chunks.predict(stream.cache.bank, queries)]
 
     def learn_many(self, name: Hashable, rows: Sequence[Features], labels: Sequence[Hashable]) -> None:
         """`learn` for many rows of one stream: faster, and the same up to rounding."""
@@ -264,6 +294,7 @@ class StreamPool:
         stream, checkpoint = self[name], self.setup.checkpoint
         header = {
             "checkpoint": {"name": checkpoint.name, "fingerprint": checkpoint.fingerprint},
+            "task": self.setup.model.config.task,
             "budget": self.setup.budget,
             "size": [stream.cache.columns, stream.cache.classes],
             "pinned": self.setup.model.mask.pinned,
@@ -282,7 +313,7 @@ class StreamPool:
                 rows, labels = stored_rows(tensors, header, columns, classes)
                 old = read_memory(cache.memory, tensors)
                 cache.memory = cache.memory.relearned(old, but_last=len(labels))
-                examples = [Example(cache, x, x, int(y)) for x, y in zip(rows, labels, strict=True)]
+                examples = [Example(cache, x, x, y) for x, y in zip(rows, labels.tolist(), strict=True)]
                 self.banks.run(chunks.learn(self.banks, examples))
                 cache.memory = cache.memory.with_tallies_of(old, classes)
         except BaseException:
@@ -306,14 +337,16 @@ class StreamPool:
 
 
 def stored_rows(tensors: State, header: dict[str, Any], columns: int, classes: int) -> tuple[np.ndarray, ...]:
-    """A snapshot's raw rows and their class numbers, oldest first. This needs none of its weights."""
+    """A snapshot's raw rows and their class numbers or targets, oldest first. This needs no weights."""
     written, pinned = int(tensors["written"]), header.get("pinned", 0)
     raw = tensors["raw"][0].cpu().numpy()
-    labels = tensors["labels" if "labels" in tensors else "long_values"][0, :, :classes].cpu().numpy()
+    ring = next(tensors[name] for name in ("targets", "labels", "long_values") if name in tensors)
+    labels = ring[0, :, :classes].cpu().numpy()
     held = written if written <= len(labels) else len(labels) - pinned
     numbers = np.arange(written - min(held, len(raw)), written)
     slots = ring_slots(numbers, len(labels), pinned) if written > len(labels) else numbers
-    return raw[numbers % len(raw), :columns], labels[slots].argmax(1)
+    y = labels[slots, 0] if task_of(header) == "regression" else labels[slots].argmax(1)
+    return raw[numbers % len(raw), :columns], y
 
 
 def _count(kind: str, items: Any) -> int:

@@ -32,6 +32,8 @@ class InContextClassifier:
     def __init__(self, checkpoint: Source = None, device: str | None = None, skim: bool = False) -> None:
         self.device, self.skim = pick_device(device), skim
         self.model = open_checkpoint(checkpoint, self.device).model
+        if self.model.regresses:
+            raise InputError(f"{checkpoint} is for regression, and only classifiers can re-encode")
 
     def fit(self, x: np.ndarray, y: np.ndarray) -> Self:
         x = check_numbers(x, 2)

@@ -48,7 +48,7 @@ class EagerRuntime:
         place = {rows: self.setup.model.mask.slots(numbers, rows) for rows in places}
         for name, part in self.rings.items():
             ring = self.state[name].movedim(-2, 1)  # (streams, rows, *lead, width)
-            ring[slots, place[ring.shape[1]]] = entries[:, part].unflatten(1, ring.shape[2:])
+            ring[slots, place[ring.shape[1]]] = entries[:, part].unflatten(1, ring.shape[2:]).to(ring.dtype)
         self.state["written"][slots] = numbers + 1
         return ()
 

@@ -19,6 +19,7 @@ from tfmcache.models.state import Layout
 from tfmcache.serving.host import own_settings
 
 FIRST_RING_ROWS = 16
+DEFAULT_CHECKPOINTS = {"classification": "default", "regression": "regressor"}
 CPU = torch.device("cpu")
 
 
@@ -145,6 +146,19 @@ class Setup:
         """On the device, as a batch of one stream."""
         return torch.from_numpy(array)[None].to(self.device)
 
+    def labels(self, y: np.ndarray, slots: int) -> torch.Tensor:
+        """Class numbers or targets, as the passes take them."""
+        return self.model.labels(self.tensor(y), slots)
+
+    def classes_for(self, y: float) -> int:
+        """How many a stream has at least once it has learned this. A numeric target counts as one."""
+        return 1 if self.model.regresses else int(y) + 1
+
+    def answers(self, outputs: torch.Tensor, classes: int) -> np.ndarray:
+        """For one stream: probabilities (rows, classes), or the mean and quantiles of each row."""
+        rows = outputs[0].cpu().numpy()
+        return rows if self.model.regresses else softmax(rows)[:, :classes]
+
     def shape(self, columns: int, classes: int) -> Shape:
         return fit_shape(self.model, columns, classes)
 
@@ -161,6 +175,13 @@ class Setup:
         return sum(
             math.prod(field.lead) * field.rows * field.width * field.dtype.itemsize for field in fields
         )
+
+    def require_task(self, task: str, needed_by: str) -> None:
+        if task != self.model.config.task:
+            raise InputError(
+                f"{needed_by} is for {task}, and the checkpoint {self.checkpoint.name} is for "
+                f"{self.model.config.task}; use one for {task}, such as {DEFAULT_CHECKPOINTS[task]!r}"
+            )
 
     def require(self, name: str, fingerprint: str) -> None:
         """Refuse a stream that was saved with other weights."""

@@ -1,4 +1,4 @@
-"""Cached streams over arrays: rows are float64 with NaN for what is missing, and labels are 0, 1, 2, ..."""
+"""Cached streams over arrays: rows are float64 with NaN for what is missing, and classes are 0, 1, 2, ..."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +17,7 @@ from tfmcache.serving.host import own_settings
 from tfmcache.serving.lateness import Lateness, row_key
 from tfmcache.serving.runtimes import EagerRuntime
 from tfmcache.serving.setup import Setup, Shape, check_count, check_gap, check_numbers
+from tfmcache.streams.labels import read_target
 
 Item = TypeVar("Item", Query, Example)
 LATENESS, MEMORY = "lateness.", "memory."  # start the names of their arrays among a stream's tensors
@@ -77,10 +78,10 @@ class Banks:
     def learn(self, examples: Sequence[Example]) -> list[Chore]:
         """A chore: one row for each cache, and no cache twice."""
         for cache, x, _, y, _ in examples:
-            bank = cache.bank
+            bank, classes = cache.bank, self.setup.classes_for(y)
             is_cramped = not bank or (not bank.is_full and cache.written + 1 >= bank.rows)
-            if is_cramped or len(x) > cache.columns or y >= cache.classes:
-                self.grow(cache, max(len(x), cache.columns), max(y + 1, cache.classes))
+            if is_cramped or len(x) > cache.columns or classes > cache.classes:
+                self.grow(cache, max(len(x), cache.columns), max(classes, cache.classes))
         return [partial(bank.learn, [examples[i] for i in members]) for bank, members in by_bank(examples)]
 
     def grow(self, cache: Cache, columns: int, classes: int) -> None:
@@ -218,10 +219,11 @@ class CachedStream:
         self.banks.note_unanswered(query)
         return np.zeros(0)
 
-    def learn(self, x: np.ndarray, y: int) -> None:
-        x, y = check_numbers(x, 1).copy(), check_count("a class number", y, 0)
-        if len(x) > self.cache.columns or y >= self.cache.classes:
-            self.setup.shape(len(x), y + 1)  # refuses what the checkpoint has no room for
+    def learn(self, x: np.ndarray, y: float) -> None:
+        x = check_numbers(x, 1).copy()
+        y = read_target(y) if self.setup.model.regresses else check_count("a class number", y, 0)
+        if (classes := self.setup.classes_for(y)) > self.cache.classes or len(x) > self.cache.columns:
+            self.setup.shape(len(x), classes)  # refuses what the checkpoint has no room for
         self.banks.run(partial(self.banks.learn, [Example(self.cache, x, x, y)]))
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -270,6 +270,8 @@ def _read_column(column: Column) -> np.ndarray | list[Cell]:
 
 def _is_set_number(value: Any) -> bool:
     """A prediction ignores a feature that was never learned, whatever it holds."""
+    if type(value) is float:
+        return 0 < abs(value) < math.inf
     return isinstance(value, Hashable) and sparse.is_set(read_value(value))
 
 
