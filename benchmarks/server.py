@@ -167,7 +167,7 @@ async def load(
     folder: str, clients: int = 64, streams: int = 256, history: int = 5000, rows: int = 128
 ) -> Figures:
     """The same rows through both forms of request, through the pool, and through each stream alone."""
-    data, figures = {s: draw(s, rows) for s in range(streams)}, {}
+    data, figures = {s: draw(s, rows) for s in range(streams)}, Figures()
     shares = [{s: data[s] for s in range(first, streams, clients)} for first in range(clients)]
     for form in ("singles", "batches"):
         snapshot = plant(f"{folder}/{form}", streams, history, rows)

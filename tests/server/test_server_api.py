@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from server_helpers import BUDGET, PROBE, alone, examples, post, started
@@ -316,7 +317,7 @@ def test_recent_scores_are_those_of_the_answers_given(client, monkeypatch):
     post(client, "predict", features={"ignored": 1}, keep=False)
     post(client, "learn", features={"x": None}, label="up")
 
-    recent = messages.Recent(**client.get("/streams/s").json()["recent"])
+    recent = messages.RecentClasses(**client.get("/streams/s").json()["recent"])
     assert (len(scores), recent.scored) == (14, 11)
     means = [sum(column) / 11 for column in zip(*scores[-11:], strict=True)]
     assert [recent.accuracy, recent.no_change, recent.majority, recent.log_loss] == pytest.approx(means)
@@ -324,6 +325,39 @@ def test_recent_scores_are_those_of_the_answers_given(client, monkeypatch):
     found, names = metrics(client), [f"{field}_total" for field in profile.Hits._fields]
     assert [found[name,] for name in names] == pytest.approx([14, *map(sum, zip(*scores, strict=True))])
     assert found["unknown_features_total",] == found["missing_features_total",] == 2
+
+
+def test_a_regression_stream_answers_with_quantiles_beside_one_of_classes(client):
+    pool, errors, levels = StreamPool("regressor", BUDGET, "cpu"), [], [0.95, 0.05]
+    pool.open(0)
+    for (x, label), y in zip(examples(0, 12), targets := [1e6 + n * n / 7 for n in range(12)], strict=True):
+        asked = [{"stream": "n", "task": "regression", "levels": levels}, {"stream": "c"}]
+        batch = [{"op": "predict", "features": x, **own} for own in asked]
+        number, kind = client.post("/batch", json={"operations": batch}).json()["results"]
+        if (forecast := pool.predict([0], [x], [0])[0]) is not None:
+            expected = [forecast.mean, *forecast.quantiles(levels)]
+            assert [number["prediction"], *number["quantiles"]] == pytest.approx(expected, abs=1e-3)
+            errors.append([abs(forecast.mean - y), expected[2] <= y <= expected[1]])
+        assert "finite" in post(client, "label", "n", status=422, id=number["id"], label="high")["detail"]
+        assert [post(client, "label", "n", id=number["id"], label=v)["applied"] for v in (str(y), y)] == [
+            1,
+            0,
+        ]
+        post(client, "label", "c", id=kind["id"], label=label)
+        pool.learn([0], [x], [y])
+    recent = messages.StreamInfo(**client.get("/streams/n").json()).recent
+    assert [recent.mae, recent.coverage] == pytest.approx(np.mean(errors, 0), abs=1e-3)
+    assert recent.last_target_mae == pytest.approx(np.diff(targets).mean())
+    assert metrics(client)["forecast_rows_total",] == 11
+    assert messages.Forecast(**post(client, "predict", "n", features=PROBE)).levels == [0.05, 0.5, 0.95]
+    post(client, "predict", "n", status=422, features=PROBE, levels=[1])
+    post(client, "predict", "c", status=422, features=PROBE, levels=[0.5])
+    post(client, "learn", "c", status=409, features=PROBE, label=1.5, task="regression")
+
+
+def test_fractions_that_keep_coming_are_no_classes(client):
+    rows = [{"op": "learn", "stream": "s", "features": PROBE, "label": n + 0.123} for n in range(12)]
+    assert "'regression'" in client.post("/batch", json={"operations": rows}).json()["results"][-1]["detail"]
 
 
 @pytest.mark.parametrize("heavy", ["one stream", "many streams", "replay"])

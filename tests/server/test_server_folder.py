@@ -11,7 +11,7 @@ from server_helpers import PROBE, alone, crash, examples, lessons, open_shard, p
 from tfmcache.errors import InputError
 from tfmcache.models.checkpoint import shipped_folder
 from tfmcache.server import folder, migration
-from tfmcache.server.messages import Delete, Label, Operations, Predict
+from tfmcache.server.messages import Delete, Label, Learn, Operations, Predict
 from tfmcache.serving.pool import StreamPool
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format1/server"
@@ -61,13 +61,13 @@ def test_a_format_1_folder_moves_to_another_checkpoint(tmp_path, format_1, tiny_
 
 def test_a_format_1_folder_moves_to_the_default_and_its_long_memory(tmp_path, format_1):
     with closing(open_shard(tmp_path, budget=None)) as shard:
-        assert shard.residents.pool.setup.checkpoint.name == "window-only"
+        assert shard.residents.pools["classification"].setup.checkpoint.name == "window-only"
     open_shard(tmp_path, budget=None, upgrade=True).close()
     shard = open_shard(tmp_path, budget=None)
     results = run(shard, Operations(operations=format_1["operations"]).operations)
     for found, saved in zip(results, format_1["results"], strict=True):
         assert all(found.get(key) == saved.get(key) for key in ("status", "applied", "learned", "classes"))
-    memory = shard.residents.pool["shop"].cache.memory
+    memory = shard.residents.pools["classification"]["shop"].cache.memory
     assert memory.budget == 65_536 and memory.written >= 16
 
 
@@ -78,6 +78,7 @@ def test_a_folder_keeps_its_checkpoint_when_the_default_changes(tmp_path, monkey
     shard.close()
     (shipped := tmp_path / "shipped").mkdir()
     shutil.copy(shipped_folder() / "default.safetensors", shipped / "former.safetensors")
+    shutil.copy(shipped_folder() / "regressor.safetensors", shipped)
     shutil.copy(tiny_checkpoint(), shipped / "default.safetensors")
     for module in ("models.checkpoint", "serving.setup"):
         monkeypatch.setattr(f"tfmcache.{module}.shipped_folder", lambda: shipped)
@@ -108,6 +109,26 @@ def test_an_upgrade_is_all_or_nothing(tmp_path, monkeypatch, tiny_checkpoint):
     pool.learn([0] * 7, *zip(*rows, strict=True))
     expected = list(pool.predict([0], [PROBE], [0])[0].values())
     assert probe(shard)["probabilities"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_regression_stream_outlives_a_crash_and_ties_the_folder_to_its_regressor(tmp_path, format_1):
+    open_shard(tmp_path, budget=None, regressor="untrained:regressor").close()
+    shard = open_shard(tmp_path, budget=None, snapshot_every=5)
+    for x, _ in examples(0, 8):
+        run(shard, [Learn(stream="s", features=x, label=50 + x["x"], task="regression")])
+    expected, classes = probe(shard)["quantiles"], probe(shard, "shop")
+    crash(shard)
+    with closing(open_shard(tmp_path, budget=None)) as shard:
+        assert probe(shard)["quantiles"] == pytest.approx(expected) and probe(shard, "shop") == classes
+    for options in ({"regressor": "default"}, {"checkpoint": "regressor"}):
+        with pytest.raises(InputError, match="--regressor,? is for"):
+            open_shard(tmp_path, budget=None, **options)
+    with pytest.raises(InputError, match="made with --regressor"):
+        open_shard(tmp_path, budget=None, regressor="untrained:regressor")
+    open_shard(tmp_path, regressor="untrained:regressor", upgrade=True).close()
+    shard = open_shard(tmp_path, budget=None)
+    assert shard.store.made_with["regressor"] == "untrained:regressor"
+    assert probe(shard)["prediction"] == pytest.approx(50, abs=2)
 
 
 def test_a_folder_opens_once_and_only_as_it_was_made(tmp_path):

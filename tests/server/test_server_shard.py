@@ -52,7 +52,7 @@ def test_a_long_memory_comes_back_from_a_crash_with_its_tallies(tmp_path):
     pool.open(0)
     pool.learn([0] * len(rows), *zip(*rows, strict=True))
     assert answer["probabilities"] == pytest.approx([*pool.predict([0], [rows[0][0]])[0].values()], abs=1e-5)
-    restored = shard.residents.pool["s"].cache.memory.arrays()
+    restored = shard.residents.pools["classification"]["s"].cache.memory.arrays()
     assert pool[0].cache.memory.learner.tallies.tokens.size
     np.testing.assert_equal(restored, pool[0].cache.memory.arrays())
 
@@ -61,8 +61,10 @@ def test_streams_in_lockstep_share_steps_but_refresh_one_at_a_time(tmp_path, mon
     monkeypatch.setattr("tfmcache.server.turns.REFRESH_PERIOD", 2)
     monkeypatch.setattr("tfmcache.server.turns.SLICE_SECONDS", 60)
     shard, steps = open_shard(tmp_path), []
-    learn = shard.residents.pool.learn
-    monkeypatch.setattr(shard.residents.pool, "learn", lambda *args: (steps.append(args[0]), learn(*args)))
+    learn = shard.residents.pools["classification"].learn
+    monkeypatch.setattr(
+        shard.residents.pools["classification"], "learn", lambda *args: (steps.append(args[0]), learn(*args))
+    )
     for row in examples(0, 3):
         run(shard, [lesson for name in "abc" for lesson in lessons(name, [row])])
     assert list(map("".join, steps)) == ["abc", "a", "b", "c", "abc"]
@@ -108,7 +110,7 @@ def test_idle_streams_leave_memory_and_come_back_whole(tmp_path, monkeypatch, ro
     now = 12
     shard.run({})
     assert [info["in_memory"] for info in run(shard, [Inspect("s"), Inspect("busy")])] == [False, True]
-    assert (len(shard.residents.pool), count(shard, "snapshots")) == (1, snapshots)
+    assert (len(shard.residents.pools["classification"]), count(shard, "snapshots")) == (1, snapshots)
     assert probe(shard)["probabilities"] == alone(rows)
 
 
@@ -116,7 +118,7 @@ def test_memory_is_bounded_by_bytes_even_within_a_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(residents, "SHORT_LOG", 1)
     shard, data = open_shard(tmp_path), {str(seed): examples(seed, 3) for seed in range(8)}
     run(shard, [lesson for name, rows in data.items() for lesson in lessons(name, rows[:2])])
-    pool, held = shard.residents.pool, []
+    pool, held = shard.residents.pools["classification"], []
     shard.residents.max_size, learn = 3 * min(r.size for r in shard.residents.streams.values()), pool.learn
     assert shard.run({})[1].gauges["resident_streams"] == 3
     monkeypatch.setattr(pool, "learn", lambda *args: (held.append(len(pool)), learn(*args)))
@@ -140,7 +142,11 @@ def test_a_full_disk_acknowledges_nothing_and_loses_nothing(tmp_path, limit):
         report = shard.run({})[1]
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert report.write_error and report.gauges["streams"] == 2 and "bystander" in shard.residents.pool
+    assert (
+        report.write_error
+        and report.gauges["streams"] == 2
+        and "bystander" in shard.residents.pools["classification"]
+    )
     assert probe(shard)["probabilities"] == alone(rows[:8])
     shard.store.db.execute("PRAGMA max_page_count = 100000")
     assert shard.run({})[1].write_error is None
@@ -159,7 +165,7 @@ def test_a_refused_label_leaves_its_row_waiting(tmp_path, monkeypatch):
 
 def test_a_step_that_fails_fails_only_its_culprit(tmp_path, monkeypatch):
     shard, rows = open_shard(tmp_path), examples(0, 3)
-    learn = shard.residents.pool.learn
+    learn = shard.residents.pools["classification"].learn
 
     def fragile(names, *rest):
         learn(names, *rest)
@@ -167,7 +173,7 @@ def test_a_step_that_fails_fails_only_its_culprit(tmp_path, monkeypatch):
             raise MemoryError
 
     monkeypatch.setattr("tfmcache.server.turns.SLICE_SECONDS", 60)
-    monkeypatch.setattr(shard.residents.pool, "learn", fragile)
+    monkeypatch.setattr(shard.residents.pools["classification"], "learn", fragile)
     results = run(shard, lessons("s", rows) + lessons("culprit", rows[:1]))
     assert [result["status"] for result in results] == [200, 200, 200, 500]
     assert probe(shard)["probabilities"] == alone(rows) and list(shard.store) == ["s"]
@@ -195,7 +201,7 @@ def assert_only_hurt_fails(folder, **options):
     probe(shard, "sound")
     refused, learned = run(shard, lessons("hurt", examples(0, 1)) + lessons("sound", examples(0, 6)[5:]))
     assert refused["status"] == 500 and "'hurt' is damaged" in refused["detail"]
-    assert learned["learned"] == 6 and "sound" in shard.residents.pool
+    assert learned["learned"] == 6 and "sound" in shard.residents.pools["classification"]
     assert probe(shard, "sound")["probabilities"] == alone(examples(0, 6))
     shard.close()
 

@@ -55,8 +55,9 @@ def ray_shards(settings: Settings, address: str) -> list[ShardCall]:
     marker = settings.data / "identity"
     if not marker.exists():
         write_atomically(marker, secrets.token_hex().encode(), private=True)
-    if settings.checkpoint and Path(settings.checkpoint).is_file():
-        settings = replace(settings, checkpoint=str(Path(settings.checkpoint).resolve()))
+    for option in ("checkpoint", "regressor"):
+        if (path := Path(getattr(settings, option) or "")).is_file():
+            settings = replace(settings, **dict[str, Any]({option: str(path.resolve())}))
     # Calls are not retried: one that died after its commit would learn a row twice.
     actor_type = ray.remote(ShardActor).options(
         max_restarts=-1,

@@ -32,7 +32,7 @@ class _Json(Response):
     background = None
 
     def __init__(self, content: Any, status: int = 200) -> None:
-        self.body, self.status_code = to_json(content), status
+        self.body, self.status_code = to_json(content, inf_nan_mode="null"), status
         self.raw_headers = [
             (b"content-length", b"%d" % len(self.body)),
             (b"content-type", b"application/json"),
@@ -128,9 +128,9 @@ def create_app(dispatcher: Dispatcher, token: str | None = None) -> ASGIApp:
     async def answer(operation: Operation) -> Response:
         return _respond((await submit([operation]))[0])
 
-    @app.post("/predict", response_model=messages.Prediction)
+    @app.post("/predict", response_model=messages.Prediction | messages.Forecast)
     async def predict(body: messages.Predict) -> Response:
-        """Probabilities for a row, and the id to send its label with. A new name starts a stream."""
+        """The answer for a row, and the id to send its label with. A new name starts a stream."""
         return await answer(body)
 
     @app.post("/label", response_model=messages.Receipt)

@@ -39,6 +39,11 @@ Features = Annotated[
     AfterValidator(_check_values),
 ]
 Class = Annotated[Any, PlainValidator(_check_label, json_schema_input_type=str | float | bool)]
+Task = Annotated[
+    Literal["classification", "regression"] | None,
+    Field(description="Of a new stream, which otherwise predicts classes. Later it may be left out."),
+]
+Levels = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(max_length=100)]
 
 
 class _Strict(BaseModel):
@@ -49,6 +54,10 @@ class Predict(_Strict):
     op: Literal["predict"] = "predict"
     stream: Name
     features: Features
+    task: Task = None
+    levels: Levels | None = Field(
+        None, description="Of a regression's quantiles: 0.05, 0.5 and 0.95 unless given."
+    )
     keep: bool = Field(True, description="False if no label will follow: no id, and nothing changes.")
     gap: int | None = Field(
         None, ge=0, le=10**12, description="Rows since the newest labelled one. By default they are counted."
@@ -66,6 +75,7 @@ class Learn(_Strict):
     op: Literal["learn"] = "learn"
     stream: Name
     features: Features
+    task: Task = None
     label: Class
     key: str | None = Field(
         None,
@@ -105,6 +115,14 @@ class Prediction(BaseModel):
     gap: int
 
 
+class Forecast(BaseModel):
+    id: str | None
+    prediction: float | None = Field(description="The mean. Null before the stream's first label.")
+    levels: list[float]
+    quantiles: list[float] = Field(description="In the order of `levels`; empty before the first label.")
+    gap: int
+
+
 class Receipt(BaseModel):
     applied: bool = Field(description="False if the row already had this label.")
     learned: int = Field(description="Rows that the stream has learned.")
@@ -112,19 +130,31 @@ class Receipt(BaseModel):
 
 
 class Recent(BaseModel):
-    scored: int = Field(description="Predictions whose labels came last; the four scores are theirs.")
-    accuracy: float | None
-    log_loss: float | None
-    no_change: float | None = Field(description="The accuracy of repeating the newest label.")
-    majority: float | None = Field(description="The accuracy of giving the commonest label.")
+    scored: int = Field(description="Predictions whose labels came last; the scores are theirs.")
     rows: int = Field(description="Rows that came last; the three counts are theirs.")
     features: int
     unknown: int = Field(description="Features that the stream had not learned.")
     missing: int = Field(description="Learned features that had no value.")
 
 
+class RecentClasses(Recent):
+    accuracy: float | None
+    log_loss: float | None
+    no_change: float | None = Field(description="The accuracy of repeating the newest label.")
+    majority: float | None = Field(description="The accuracy of giving the commonest label.")
+
+
+class RecentNumbers(Recent):
+    coverage: float | None = Field(description="The share of labels inside the 90% interval.")
+    width: float | None
+    mae: float | None
+    last_target_mae: float | None
+    running_mean_mae: float | None
+
+
 class StreamInfo(BaseModel):
     name: str
+    task: Task
     predicted: int
     learned: int
     waiting: int
@@ -133,7 +163,7 @@ class StreamInfo(BaseModel):
     columns: int
     classes: list[str | float | bool]
     in_memory: bool
-    recent: Recent
+    recent: RecentClasses | RecentNumbers
 
 
 class DamagedStream(BaseModel):

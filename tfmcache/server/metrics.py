@@ -15,12 +15,14 @@ _GAUGES = {
     "resident_streams": "Streams in memory.",
     "resident_bytes": "Bytes of the caches in memory.",
 }
-_TOTALS = {  # the fields of Hits and Coverage
+_TOTALS = {  # fields of Hits, Errors and Coverage; not those in a stream's own units
     "scored_rows": "Predictions whose label has come.",
     "correct_rows": "Those that were right.",
     "no_change_correct_rows": "Those where the newest label would have been right.",
     "majority_correct_rows": "Those where the commonest label would have been right.",
     "log_loss": "Their summed log-loss.",
+    "forecast_rows": "Predictions of regression streams whose label has come.",
+    "covered_rows": "Those whose 90% interval held it.",
     "checked_rows": "Rows whose features were counted.",
     "features": "Features in those rows.",
     "unknown_features": "Those that their stream had not learned.",

@@ -21,6 +21,17 @@ class Hits(NamedTuple):
     log_loss: float = 0.0
 
 
+class Errors(NamedTuple):
+    """The same for a number."""
+
+    forecast_rows: int = 0
+    covered_rows: int = 0
+    width: float = 0.0
+    mae: float = 0.0
+    last_target_mae: float = 0.0
+    running_mean_mae: float = 0.0
+
+
 class Coverage(NamedTuple):
     """Of a row's features, or summed over several rows."""
 
@@ -30,23 +41,11 @@ class Coverage(NamedTuple):
     missing_features: int = 0
 
 
-class Guesses(NamedTuple):
-    """What was answered for a row, by class number. It waits beside the row until the label comes."""
-
-    probabilities: list[float]
-    no_change: int
-    majority: int
-
-    def score(self, code: int) -> Hits:
-        given = self.probabilities
-        loss = -math.log(max(given[code] if code < len(given) else 0, SMALLEST_PROBABILITY))
-        return Hits(1, given.index(max(given)) == code, self.no_change == code, self.majority == code, loss)
-
-
 @dataclass
 class Profile:
     name: str
     uid: int  # random, so that a deleted stream's row ids mean nothing to its successor
+    task: str = "classification"
     logged: int = 0  # entries ever put in its log: kept predictions and labels
     predicted: int = 0  # rows given an id; they are numbered from 1
     forgotten: int = 0  # the rows up to this number can take no label
@@ -59,35 +58,62 @@ class Profile:
     classes: list[Any] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)
     last_class: int = -1
-    hits: list[list[float]] = field(default_factory=list)  # blocks of summed Hits
+    last_target: float = 0.0
+    mean_target: float = 0.0
+    hits: list[list[float]] = field(default_factory=list)  # blocks of summed Hits or Errors
     coverage: list[list[float]] = field(default_factory=list)  # blocks of summed Coverage
 
     @property
     def gap(self) -> int:
         return self.predicted - self.newest_labelled
 
-    def guesses(self, probabilities: list[float]) -> Guesses | None:
-        if not probabilities:
-            return None
-        return Guesses(probabilities, self.last_class, self.class_counts.index(max(self.class_counts)))
+    @property
+    def regresses(self) -> bool:
+        return self.task == "regression"
 
-    def count_label(self, code: int) -> None:
-        self.class_counts += [0] * (len(self.classes) - len(self.class_counts))
-        self.class_counts[code] += 1
-        self.learned, self.last_class = self.learned + 1, code
+    def guesses(self, given: list[float]) -> list[Any]:
+        """Probabilities, or a mean and its interval, with the baselines' answers. They wait with the row."""
+        if self.regresses:
+            return [given, self.last_target, self.mean_target]
+        return [given, self.last_class, self.class_counts.index(max(self.class_counts))]
 
-    def add(self, counts: Hits | Coverage) -> None:
-        blocks = self.hits if isinstance(counts, Hits) else self.coverage
+    def count_label(self, label: Any) -> None:
+        self.learned += 1
+        if self.regresses:
+            self.last_target = label
+            self.mean_target += label / self.learned - self.mean_target / self.learned
+            return
+        if label not in self.classes:
+            self.classes.append(label)
+            self.class_counts.append(0)
+        self.last_class = self.classes.index(label)
+        self.class_counts[self.last_class] += 1
+
+    def score(self, given: list[float], newest: float, usual: float) -> Hits | Errors:
+        """Guesses, against the label that was just counted."""
+        if self.regresses:
+            (mean, low, high), y = given, self.last_target
+            return Errors(1, low <= y <= high, high - low, abs(mean - y), abs(newest - y), abs(usual - y))
+        code = self.last_class
+        loss = -math.log(max(given[code] if code < len(given) else 0, SMALLEST_PROBABILITY))
+        return Hits(1, given.index(max(given)) == code, newest == code, usual == code, loss)
+
+    def add(self, counts: Hits | Errors | Coverage) -> None:
+        blocks = self.coverage if type(counts) is Coverage else self.hits
         if not blocks or blocks[-1][0] == BLOCK_ROWS:
             blocks[:] = [*blocks[1 - BLOCKS :], [0] * len(counts)]
         blocks[-1] = list(map(add, blocks[-1], counts))
 
     def describe(self) -> dict[str, Any]:
-        scored, *sums = Hits(*map(sum, zip(*self.hits, strict=True)))
+        scored, *sums = (Errors if self.regresses else Hits)(*map(sum, zip(*self.hits, strict=True)))
         rows, *features = Coverage(*map(sum, zip(*self.coverage, strict=True)))
-        means = [total / scored if scored else None for total in sums]
-        scores = zip(("accuracy", "no_change", "majority", "log_loss"), means, strict=True)
+        names = (
+            ("coverage", *Errors._fields[2:])
+            if self.regresses
+            else ("accuracy", "no_change", "majority", "log_loss")
+        )
+        scores = {name: total / scored if scored else None for name, total in zip(names, sums, strict=True)}
         counts = zip(("features", "unknown", "missing"), features, strict=True)
-        shown = ("name", "predicted", "learned", "waiting", "expired", "gap", "columns", "classes")
-        recent = {"scored": scored, **dict(scores), "rows": rows, **dict(counts)}
+        shown = ("name", "task", "predicted", "learned", "waiting", "expired", "gap", "columns", "classes")
+        recent = {"scored": scored, **scores, "rows": rows, **dict(counts)}
         return {name: getattr(self, name) for name in shown} | {"recent": recent}

@@ -12,7 +12,7 @@ from tfmcache.server.entries import Damage, Event
 from tfmcache.server.profile import Profile
 from tfmcache.server.settings import Settings
 from tfmcache.server.store import Store, logger
-from tfmcache.serving.pool import StreamPool
+from tfmcache.serving.pool import PooledStream, StreamPool
 
 # A snapshot falls due when the log has this many entries, and is this share of the cache's size. So what
 # snapshots write for a row is a bounded multiple of the row's own size, however large the cache grows.
@@ -29,19 +29,27 @@ def is_long(entries: int, log_bytes: int, cache_bytes: int) -> bool:
 @dataclass
 class Resident:
     profile: Profile
+    pool: StreamPool
     applied: int  # entries of its log that the cache has taken in; fewer than all while it is being rebuilt
     size: int = 0
-    bank_bytes: int = 0
+    measured_bank: int = 0
     used_at: float = 0.0
     # Since the last snapshot:
     entries: int = 0
     labels: int = 0
     log_bytes: int = 0
 
+    @property
+    def stream(self) -> PooledStream:
+        return self.pool[self.profile.name]
+
+    def bank_bytes(self) -> int:
+        return bank.stream_bytes if (bank := self.stream.cache.bank) else 0
+
 
 class Residents:
-    def __init__(self, pool: StreamPool, store: Store, settings: Settings) -> None:
-        self.pool, self.store, self.settings = pool, store, settings
+    def __init__(self, pools: dict[str, StreamPool], store: Store, settings: Settings) -> None:
+        self.pools, self.store, self.settings = pools, store, settings  # a pool for each task
         self.streams: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
         self.due: dict[str, None] = {}  # for a snapshot, in order
         self.size, self.max_size = 0, settings.memory_mb * 2**20
@@ -57,10 +65,10 @@ class Residents:
         if name not in self.streams:
             snapshot, applied = self.store.entries.read_snapshot(profile.uid)
             try:
-                self.pool.open(name, snapshot)
+                self.pools[profile.task].open(name, snapshot)
             except InputError as error:
                 raise Damage(str(error)) from None
-            self.streams[name] = Resident(profile, applied)
+            self.streams[name] = Resident(profile, self.pools[profile.task], applied)
             self._measure(self.streams[name])
         self.streams.move_to_end(name)
         self.streams[name].used_at = time.monotonic()
@@ -78,7 +86,7 @@ class Residents:
         resident.labels += event.label is not None
         resident.log_bytes += size
         # A new bank is a leap in size. Other growth is slow, and slow to add up.
-        if resident.applied % MEASURE_EVERY == 0 or self._bank_bytes(resident) != resident.bank_bytes:
+        if resident.applied % MEASURE_EVERY == 0 or resident.bank_bytes() != resident.measured_bank:
             self._measure(resident)
         asked = resident.labels >= (self.settings.snapshot_every or math.inf)
         if asked or is_long(resident.entries, resident.log_bytes, resident.size):
@@ -110,7 +118,7 @@ class Residents:
         if self.store.write_error or name in self.store.damaged:
             return
         try:
-            snapshot = self.pool.snapshot(name)
+            snapshot = resident.pool.snapshot(name)
         except Exception:  # it must not fail the other streams' requests
             logger.exception("The stream %r has no new snapshot", name)
             return
@@ -121,11 +129,8 @@ class Residents:
         if resident := self.streams.pop(name, None):
             self.size -= resident.size
             self.due.pop(name, None)
-            self.pool.close(name)
-
-    def _bank_bytes(self, resident: Resident) -> int:
-        return bank.stream_bytes if (bank := self.pool[resident.profile.name].cache.bank) else 0
+            resident.pool.close(name)
 
     def _measure(self, resident: Resident) -> None:
-        size, resident.bank_bytes = self.pool.nbytes(resident.profile.name), self._bank_bytes(resident)
+        size, resident.measured_bank = resident.pool.nbytes(resident.profile.name), resident.bank_bytes()
         self.size, resident.size = self.size + size - resident.size, size

@@ -20,6 +20,7 @@ CLOSE_SECONDS = 10  # and then for snapshots
 class Settings:
     data: Path = Path("tfmcache-data")
     checkpoint: str | None = None
+    regressor: str | None = None
     budget: int | None = None
     device: str | None = None
     upgrade: bool = False

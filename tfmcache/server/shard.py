@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 
 from tfmcache.errors import InputError
 from tfmcache.server.entries import Damage
-from tfmcache.server.folder import open_pool
+from tfmcache.server.folder import open_pools
 from tfmcache.server.messages import Delete, Operation, Refusal, Result
 from tfmcache.server.residents import SHORT_LOG, Residents
 from tfmcache.server.settings import SLICE_SECONDS, Settings
@@ -38,7 +38,7 @@ class Shard:
     def __init__(self, settings: Settings, index: int = 0) -> None:
         self.store = Store(settings.shard_path(index), settings.salvage)
         try:
-            self.residents = Residents(open_pool(settings, self.store), self.store, settings)
+            self.residents = Residents(open_pools(settings, self.store), self.store, settings)
         except BaseException as error:
             self.store.close()
             if isinstance(error, sqlite3.Error):

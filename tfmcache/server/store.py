@@ -76,6 +76,7 @@ class Store:
         self.path = path
         self.damaged: dict[str, str] = {}  # why, by the stream's name
         self.write_error: str | None = None
+        self.regressor: dict[str, str] = {}  # joins `made_with` along with the first regression stream
         self.needed_bytes = SPARE_BYTES  # to write before that error counts as over
         with ExitStack() as opened:
             try:
@@ -175,6 +176,10 @@ class Store:
         try:
             with transaction(self.db):
                 self.entries.flush(profile.uid for profile in profiles)
+                if any(profile.regresses for profile in profiles):
+                    self.db.executemany(
+                        "INSERT OR IGNORE INTO made_with VALUES (?, ?)", self.regressor.items()
+                    )
         except WRITE_ERRORS as error:
             self.mark_unwritable(error)
             return list(profiles)

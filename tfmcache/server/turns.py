@@ -8,22 +8,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tfmcache.errors import InputError
-from tfmcache.limits import MAX_COLUMNS
+from tfmcache.limits import INTERVAL, MAX_COLUMNS
 from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.server.entries import Damage, Event, KeptRow
 from tfmcache.server.messages import Delete, Inspect, Label, Learn, Operation, Predict, Refusal, Result
-from tfmcache.server.profile import Coverage, Guesses, Hits, Profile
+from tfmcache.server.profile import Coverage, Errors, Hits, Profile
 from tfmcache.server.residents import Resident, Residents
 from tfmcache.server.settings import SLICE_SECONDS
 from tfmcache.server.store import logger
 from tfmcache.serving.pool import RowsRefused
+from tfmcache.streams.labels import read_target, refuse_fractions
 from tfmcache.streams.values import RowEncoder
 
 STEP_COLUMNS = 640  # in all the rows of one model step, which cannot be interrupted
 NARROW = 10  # a row counts as at least this many columns
 VALUE_COLUMNS = 10  # no value takes more, which spares most rows a trial of their width
+LEVELS = [INTERVAL[0], 0.5, INTERVAL[1]]  # of a regression's quantiles, unless others are asked for
 
 _FAILED = Refusal(500, "the operation failed; see the server's log").result
+_START_REGRESSION = "start a stream with 'task': 'regression'"
 _ROW_ID = re.compile(r"([0-9a-f]{16})-([1-9][0-9]*)")
 
 
@@ -49,13 +52,12 @@ class Turns:
     def __init__(self, residents: Residents, suspects: set[str]) -> None:
         """`suspects` were in a step that failed, and next step alone so that only the culprit fails."""
         self.residents, self.suspects = residents, suspects
-        self.pool, self.store, self.settings = residents.pool, residents.store, residents.settings
-        self.entries = self.store.entries
+        self.store, self.settings, self.entries = residents.store, residents.settings, residents.store.entries
         self.results: dict[str, list[Result]] = {}
         self.changed: dict[str, Profile] = {}
         self.created: set[str] = set()
         self.stopped: set[str] = set()  # they get no further turn in this slice
-        self.scores: list[tuple[str, Hits | Coverage]] = []
+        self.scores: list[tuple[str, Hits | Errors | Coverage]] = []
 
     def run(self, queues: Mapping[str, Sequence[Operation]]) -> dict[str, list[Result]]:
         """The results of the first operations of each stream that had a turn."""
@@ -82,14 +84,14 @@ class Turns:
 
     def _cost(self, work: _Work) -> int:
         """In columns. A refresh costs as much as a whole step, and streams in lockstep all have one due."""
-        written = self.pool[work.name].cache.written + 1
+        written = work.resident.stream.cache.written + 1
         if work.name in self.suspects or (work.event.label is not None and written % REFRESH_PERIOD == 0):
             return STEP_COLUMNS
         return max(NARROW, work.resident.profile.columns, len(work.event.features))
 
     def counted(self) -> dict[str, float]:
         sums: dict[str, float] = {}
-        for kind in (Hits, Coverage):
+        for kind in (Hits, Errors, Coverage):
             columns = zip(*(counts for _, counts in self.scores if type(counts) is kind), strict=True)
             sums |= zip(kind._fields, map(sum, columns), strict=False)
         return sums
@@ -137,18 +139,23 @@ class Turns:
         elif name in self.store:
             profile = self.store.find(name)
         elif isinstance(operation, Predict) and not operation.keep:
-            return _prediction(None, {}, operation.gap or 0)
+            _check_task(profile := Profile(name, 0, operation.task or Profile.task), operation)
+            return _prediction(profile, operation, None, operation.gap or 0)[0]
         elif isinstance(operation, Predict | Learn):
             profile = self._create(name)
+            profile.task = operation.task or profile.task
         else:
             raise Refusal(404, f"no stream is named {name!r}")
 
         assert not isinstance(operation, Delete)
         if isinstance(operation, Inspect):
             return {"status": 200, **profile.describe(), "in_memory": resident is not None}
+        if not isinstance(operation, Label):
+            _check_task(profile, operation)
+        label = None if isinstance(operation, Predict) else _read_label(profile, operation.label)
         if isinstance(operation, Label):
             number, row = self._find_row(profile, operation.id)
-            if row.features is None and row.label != operation.label:
+            if row.features is None and row.label != label:
                 raise Refusal(409, f"the row {operation.id} was already learned with the label {row.label!r}")
             if row.features is None:
                 return _receipt(profile, applied=False)
@@ -161,11 +168,11 @@ class Turns:
             return _Work(resident, event, logged_bytes=size)
         if isinstance(operation, Label):
             assert row.features is not None
-            event = Event(row.features, operation.label)
+            event = Event(row.features, label)
             return _Work(resident, event, operation, number=number, guesses=row.guesses)
-        encoder, features = self.pool[name].encoder, operation.features
+        encoder, features = resident.stream.encoder, operation.features
         if isinstance(operation, Learn):
-            event = Event(features, operation.label)
+            event = Event(features, label)
         else:
             event = Event(features, gap=profile.gap if operation.gap is None else operation.gap)
             if not operation.keep:
@@ -225,13 +232,14 @@ class Turns:
         return True
 
     def _step(self, step: list[_Work]) -> None:
-        self._guarded(self._predict, [work for work in step if work.event.label is None])
-        self._guarded(self._learn, [work for work in step if work.event.label is not None])
+        groups: dict[tuple[bool, str], list[_Work]] = {}
+        for work in step:
+            groups.setdefault((work.event.label is None, work.resident.profile.task), []).append(work)
+        for (asks, _), group in groups.items():
+            self._guarded(self._predict if asks else self._learn, group)
 
     def _guarded(self, run: Callable[[list[_Work]], None], step: list[_Work]) -> None:
         """After an error the caches cannot be trusted: they are dropped, and rebuilt at their next turn."""
-        if not step:
-            return
         names = {work.name for work in step}
         try:
             run(step)
@@ -246,18 +254,22 @@ class Turns:
     def _predict(self, step: list[_Work]) -> None:
         names, events = [work.name for work in step], [work.event for work in step]
         keep = [work.operation is None or work.operation.keep for work in step]
-        answers = self.pool.predict(names, [e.features for e in events], [e.gap for e in events], keep)
+        answers = step[0].resident.pool.predict(
+            names, [e.features for e in events], [e.gap for e in events], keep
+        )
         for work, answer in zip(step, answers, strict=True):
             if work.operation is None:
                 self.residents.account(work.resident, work.event, work.logged_bytes)
             else:
-                row_id = self._keep(work, list(answer.values())) if work.operation.keep else None
-                self.results[work.name].append(_prediction(row_id, answer, work.event.gap))
+                result, given = _prediction(work.resident.profile, work.operation, answer, work.event.gap)
+                if work.operation.keep:
+                    result["id"] = self._keep(work, given)
+                self.results[work.name].append(result)
 
-    def _keep(self, work: _Work, probabilities: list[float]) -> str:
+    def _keep(self, work: _Work, given: list[float]) -> str:
         profile = work.resident.profile
         profile.predicted, profile.waiting = profile.predicted + 1, profile.waiting + 1
-        row = KeptRow(work.event.features, guesses=profile.guesses(probabilities))
+        row = KeptRow(work.event.features, guesses=profile.guesses(given) if given else None)
         self.entries.put("rows", profile.uid, profile.predicted, row)
         self._log(work)
         return f"{profile.uid:016x}-{profile.predicted}"
@@ -266,7 +278,9 @@ class Turns:
         errors: dict[int, InputError] = {}
         try:
             events = [work.event for work in step]
-            self.pool.learn([w.name for w in step], [e.features for e in events], [e.label for e in events])
+            step[0].resident.pool.learn(
+                [w.name for w in step], [e.features for e in events], [e.label for e in events]
+            )
         except RowsRefused as refused:
             errors = refused.errors
         for position, work in enumerate(step):
@@ -277,21 +291,21 @@ class Turns:
                 self.residents.account(work.resident, work.event, work.logged_bytes)
             elif error is None:
                 self.results[work.name].append(self._count_label(work))
-            elif work.number and (narrower := _without_excess(self.pool[work.name].encoder, work)):
+            elif work.number and (narrower := _without_excess(work.resident.stream.encoder, work)):
                 self._learn([narrower])
             else:
                 self.results[work.name].append(Refusal(422, str(error)).result)
 
     def _count_label(self, work: _Work) -> Result:
-        profile, stream, label = work.resident.profile, self.pool[work.name], work.event.label
-        profile.columns, profile.classes = stream.encoder.width, list(stream.labels.labels)
-        profile.count_label(profile.classes.index(label))
+        profile, label = work.resident.profile, work.event.label
+        profile.columns = work.resident.stream.encoder.width
+        profile.count_label(label)
         if work.number:
             profile.newest_labelled = max(profile.newest_labelled, work.number)
             profile.waiting -= 1
             self.entries.put("rows", profile.uid, work.number, KeptRow(None, label))
             if work.guesses:
-                self._score(profile, Guesses(*work.guesses).score(profile.last_class))
+                self._score(profile, profile.score(*work.guesses))
         else:
             profile.newest_labelled = profile.predicted  # a row that brings its label is the newest of all
             if work.operation.key is not None:
@@ -310,7 +324,7 @@ class Turns:
         if work.coverage:
             self._score(profile, work.coverage)
 
-    def _score(self, profile: Profile, counts: Hits | Coverage) -> None:
+    def _score(self, profile: Profile, counts: Hits | Errors | Coverage) -> None:
         profile.add(counts)
         self.scores.append((profile.name, counts))
 
@@ -341,13 +355,35 @@ def _receipt(profile: Profile, applied: bool) -> Result:
     return {"status": 200, "applied": applied, "learned": profile.learned}
 
 
-def _prediction(row_id: str | None, answer: dict[Any, float], gap: int) -> Result:
+def _check_task(profile: Profile, operation: Predict | Learn) -> None:
+    if operation.task not in (None, profile.task):
+        raise Refusal(409, f"the task of {profile.name!r} is {profile.task}; use another name, or delete it")
+    if isinstance(operation, Predict) and operation.levels is not None and not profile.regresses:
+        raise Refusal(422, f"only a regression stream has levels; {_START_REGRESSION}")
+
+
+def _read_label(profile: Profile, label: Any) -> Any:
+    try:
+        if profile.regresses:
+            return read_target(label)
+        if label not in profile.classes:
+            refuse_fractions(profile.classes, label)
+        return label
+    except InputError as error:
+        continuous = f"the labels look continuous; send classes as text, or for numbers {_START_REGRESSION}"
+        raise Refusal(422, str(error) if profile.regresses else continuous) from None
+
+
+def _prediction(profile: Profile, asked: Predict, answer: Any, gap: int) -> tuple[Result, list[float]]:
+    """The result, and the numbers by which it will be scored."""
+    result: Result = {"status": 200, "id": None, "prediction": None}
+    if profile.regresses:
+        levels, given, quantiles = LEVELS if asked.levels is None else asked.levels, [], []
+        if answer is not None:
+            low, high, *quantiles = answer.quantiles([*INTERVAL, *levels])
+            result["prediction"], given = answer.mean, [answer.mean, low, high]
+        return result | {"levels": levels, "quantiles": quantiles, "gap": gap}, given
     # Two lists, because the keys of a JSON object would turn the label 1 into "1".
-    return {
-        "status": 200,
-        "id": row_id,
-        "prediction": max(answer, key=answer.__getitem__, default=None),
-        "classes": list(answer),
-        "probabilities": list(answer.values()),
-        "gap": gap,
-    }
+    classes, given = (list(answer), list(answer.values())) if answer else ([], [])
+    result["prediction"] = classes[given.index(max(given))] if given else None
+    return result | {"classes": classes, "probabilities": given, "gap": gap}, given
