@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tfmcache.cli import main
@@ -114,6 +115,10 @@ def test_a_short_file_says_that_nothing_was_scored(loaded, capsys):
         ("in.csv --predictions out.png --plot out.png", "a file each"),
         ("in.csv --predictions - --probabilities -", "a file each"),
         ("in.csv --plot out.docx", ".png"),
+        ("in.csv --task regression", "line 2: 'low' in the target 'y' is not a finite number"),
+        ("in.csv --target x --task regression --probabilities out.csv", "no probabilities"),
+        ("in.csv --target x --task regression --checkpoint default", "which default does not do"),
+        ("in.csv --task classification --checkpoint regressor", "which regressor does not do"),
     ],
 )
 def test_a_mistake_gets_one_line_before_the_model_loads(loaded, capsys, arguments, message):
@@ -137,3 +142,31 @@ def test_a_late_fault_leaves_earlier_predictions_whole(loaded, capsys):
     assert main(["evaluate", "in.csv", "--predictions", "out.csv"]) == 1
     assert loaded and "line 17302" in capsys.readouterr().err
     assert Path("out.csv").read_text() == "earlier" and len(list(Path().iterdir())) == 2
+
+
+def test_a_continuous_target_is_scored_as_regression(capsys):
+    x, noise = np.random.default_rng(0).normal(size=(2, 400))
+    y = np.where(np.arange(400) == 200, np.nan, 1e9 + 3 * x + noise / 3)
+    pd.DataFrame({"x": x, "y": y}).to_csv("in.csv", sep=";", decimal=",", index=False)
+    assert main(["evaluate", "in.csv", "--plot", "out.png"]) == 0
+    assert "1 without a label; regression" in capsys.readouterr().out and Path("out.png").exists()
+    assert main(["evaluate", "in.csv", "--json", "--delay", "3", "--predictions", "out.csv"]) == 0
+    scores, rows = json.loads(capsys.readouterr().out), pd.read_csv("out.csv", float_precision="round_trip")
+    np.testing.assert_array_equal(rows.target, y)
+    assert rows.prediction.isna().tolist() == [True] * 4 + [False] * 396
+    rows = rows[103:].dropna()
+    assert (scores["task"], scores["scored"]) == ("regression", len(rows))
+    assert scores["r2"] > 0.8 > 0.05 > scores["running_mean_r2"] > scores["last_target_r2"]
+    assert scores["mae"] == pytest.approx((rows.target - rows.prediction).abs().mean())
+    assert scores["coverage"] == pytest.approx(rows.target.between(rows.low, rows.high).mean())
+
+
+def test_a_target_that_turns_continuous_is_read_again_unless_piped(monkeypatch, capsys):
+    monkeypatch.setattr("tfmcache.streams.files.TASK_ROWS", 50)
+    monkeypatch.setattr("tfmcache.streams.table.batch_rows", lambda width: 50)
+    Path("in.csv").write_text("x,rain\n" + "".join(f"{n},{max(0, n - 120) / 7}\n" for n in range(160)))
+    assert main(["evaluate", "in.csv", "--json", "--predictions", "out.csv"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert (scores["task"], scores["rows"], len(pd.read_csv("out.csv").low)) == ("regression", 160, 160)
+    assert main(["evaluate", "in.csv", "--predictions", "-"]) == 1
+    assert "pass --task regression" in capsys.readouterr().err

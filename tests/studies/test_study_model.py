@@ -38,6 +38,19 @@ def test_replay_rows_and_dicts_give_the_same_answers(tmp_path, delay):
         np.testing.assert_allclose(answers(name, stream, delay, checkpoint=checkpoint), replayed, atol=2e-3)
 
 
+@pytest.mark.parametrize("delay", [0, 5])
+def test_a_regression_stream_gets_the_shipped_regressor(delay):
+    stream, given = load_stream("val_arm", limit=60), {}
+    for name in ("tfmcache", "tfmcache_dicts", "untrained"):
+        given[name] = prequential(find_learner(name).build(task_of(stream, delay)), stream, delay)[
+            "forecasts"
+        ]
+    np.testing.assert_allclose(given["tfmcache"][delay + 1 :], given["tfmcache_dicts"][delay + 1 :], atol=0.1)
+    assert np.isfinite(given["untrained"][delay + 1 :]).all()
+    with pytest.raises(InputError, match="stream is for regression"):
+        answers("tfmcache", stream, checkpoint="default")
+
+
 @pytest.mark.parametrize("name", ["tfmcache", "tfmcache_rows", "tfmcache_dicts", "reencode", "selector"])
 def test_the_device_reaches_the_model(name):
     with pytest.raises(InputError, match="cuda:99"):

@@ -18,10 +18,12 @@ from tfmcache.cli import Parser
 from tfmcache.errors import InputError
 from tfmcache.evaluation import outputs
 from tfmcache.evaluation.metrics import RegressionCard, Scorecard, widened, with_interval
+from tfmcache.evaluation.outputs import writing_predictions, writing_probabilities
 from tfmcache.streams.files import StreamFile, is_labelled
 from tfmcache.streams.table import TASKS, ReadOptions
 from tfmcache.streams.target import Continuous
 
+TABS = {"tab": "\t", "\\t": "\t"}
 Feed = Callable[..., np.ndarray]  # rows, labels and tokens to test-then-train answers
 
 
@@ -41,11 +43,8 @@ def evaluate(
     if plot and Path(plot).suffix.lower() not in outputs.PLOT_FORMATS:
         raise InputError(f"the plot's name must end in one of {', '.join(outputs.PLOT_FORMATS)}")
     outputs.check_outputs([predictions, probabilities, plot], [path, checkpoint])
-    options, notes, cards = (
-        options or ReadOptions(),
-        [],
-        (Scorecard(delay=delay), RegressionCard(delay=delay)),
-    )
+    options, notes = options or ReadOptions(), []
+    cards = Scorecard(delay=delay), RegressionCard(delay=delay)
     if checkpoint and not options.task and _regresses(checkpoint):
         options = replace(options, task="regression")
 
@@ -60,21 +59,16 @@ def evaluate(
         card = cards[regresses := stream.task == "regression"]
         if len(first) == 1:
             _check_target(stream, is_labelled(first[0][1]).any())
-        seconds, reading = (
-            time.perf_counter() - started,
-            f"the target {stream.target!r} is read for {stream.task}",
-        )
+        seconds = time.perf_counter() - started
+        reading = f"the target {stream.target!r} is read for {stream.task}"
         if checkpoint and _regresses(checkpoint) != regresses:
-            raise InputError(
-                f"{reading}, which {checkpoint} does not do; see --checkpoint, --task and --target"
-            )
+            raise InputError(f"{reading}, which {checkpoint} does not do; see --checkpoint and --task")
         if probabilities and regresses:
             raise InputError(f"{reading}, which has no probabilities; see --predictions and --task")
         feed = load_replay(checkpoint or ("regressor" if regresses else None), budget, delay, device)
         with ExitStack() as stack:
             partial_plot = stack.enter_context(replacing(Path(plot))) if plot else None
-            writing = outputs.writing_forecasts if regresses else outputs.writing_predictions
-            wanted = [(writing, predictions), (outputs.writing_probabilities, probabilities)]
+            wanted = [(writing_predictions, predictions), (writing_probabilities, probabilities)]
             writers = [stack.enter_context(writing(output)) for writing, output in wanted if output]
             started = time.perf_counter()
             with tqdm(unit="row", unit_scale=True, leave=False, disable=None) as progress:
@@ -116,7 +110,7 @@ def evaluate(
 def _regresses(checkpoint: str | Path) -> bool:
     from tfmcache.serving.setup import open_checkpoint  # Imports torch.
 
-    return getattr(open_checkpoint(checkpoint).model, "regresses", False)
+    return open_checkpoint(checkpoint).model.regresses
 
 
 def load_replay(checkpoint: str | Path | None, budget: int | None, delay: int, device: str | None) -> Feed:
@@ -129,10 +123,6 @@ def _check_target(stream: StreamFile, has_labels: Any) -> None:
     if not has_labels or len(stream.labels) == 1:
         held = f"only one class, {stream.labels[0][:40]!r}" if stream.labels else "no labels"
         raise InputError(f"the target {stream.target!r} has {held}; name the label column with --target")
-
-
-def _separator(text: str) -> str:
-    return "\t" if text in ("tab", "\\t") else text
 
 
 def _parser() -> Parser:
@@ -154,7 +144,7 @@ def _parser() -> Parser:
     add("--text", metavar="NAME", action="append", default=[], help="read a column as categories; repeatable")
     add("--encoding", default="utf-8-sig", help="of a text file, such as cp1252 (default: UTF-8)")
     add = parser.add_argument_group("CSV and TSV", "Worked out from the file unless given.").add_argument
-    add("--separator", metavar="CHARACTER", type=_separator, help="one character, or 'tab'")
+    add("--separator", metavar="CHARACTER", type=lambda text: TABS.get(text, text), help="or 'tab'")
     add("--header", metavar="LINE", type=int, help="the line with the column names; 0 for none")
     add("--decimal", metavar="MARK", choices=[".", ","], help="a point or a comma")
     add("--date-format", metavar="FORMAT", help="as for strptime, such as %%d/%%m/%%Y")

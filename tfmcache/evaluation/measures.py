@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from tfmcache.evaluation.grid import Measurement, Result, measurements
-from tfmcache.evaluation.metrics import INTERVAL, WARMUP_ROWS, answers, score
+from tfmcache.evaluation.metrics import WARMUP_ROWS, answers, score
 from tfmcache.evaluation.prequential import WINDOW
+from tfmcache.limits import INTERVAL
 
 EARLY_EDGES = (0, 10, 20, 50, 100, 200, 500, 1000)
 RECOVERY_WINDOW = 100
@@ -71,7 +72,7 @@ def timing(run: Pass) -> Iterable[Measurement]:
 
 
 def growth(run: Pass) -> Iterable[Measurement]:
-    """Resident memory gained between the end of the first window and the end of the last."""
+    """Memory gained after the first window."""
     if len(resident := run.trace["resident"]) < 2:
         return []
     rows, gained = resident[-1] - resident[0]

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from tfmcache.errors import InputError
-from tfmcache.limits import SMALLEST_PROBABILITY
+from tfmcache.limits import INTERVAL, SMALLEST_PROBABILITY
 from tfmcache.streams.files import is_labelled
 
 NO_ANSWER = -1
 WARMUP_ROWS = 100
-INTERVAL = (0.05, 0.95)  # the quantiles whose coverage and width are scored
 RANKING_SCORES = ("roc_auc", "average_precision")
 _MOST_BINS = 8192
 _CONFIDENCE_BINS = 15

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -74,28 +74,27 @@ def check_outputs(
 
 @contextmanager
 def writing_predictions(path: str | Path) -> Iterator[Write]:
-    """One CSV line for each row read; a missing label or answer is empty."""
+    """One CSV line for each row read; what is missing is empty."""
     with writing_text(path) as file:
-        table, numbers = csv.writer(file, lineterminator="\n"), count(1)
-        table.writerow(["row", "label", "prediction", "probability"])
+        table, numbers = csv.writer(file, lineterminator="\n"), count()
 
-        def write(y: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> None:
-            names = _names(labels)
-            confidence = [f"{p:.6f}" if p else "" for p in probabilities.max(axis=1, initial=0).tolist()]
-            rows = zip(names[y], names[answers(probabilities)], confidence, strict=True)
-            table.writerows((next(numbers), *row) for row in rows)
+        def write(y: np.ndarray, given: np.ndarray, labels: Sequence[str]) -> None:
+            rows: Iterable[Sequence[Any]]
+            if y.dtype.kind == "f":
+                header = ["row", "target", "prediction", "low", "high"]
+                rows = (
+                    [value if value == value else "" for value in row] for row in np.c_[y, given].tolist()
+                )
+            else:
+                header, names = ["row", "label", "prediction", "probability"], _names(labels)
+                confidence = [f"{p:.6f}" if p else "" for p in given.max(axis=1, initial=0).tolist()]
+                rows = zip(names[y], names[answers(given)], confidence, strict=True)
+            for row in rows:
+                if not (number := next(numbers)):
+                    table.writerow(header)
+                table.writerow([number + 1, *row])
 
         yield write
-
-
-@contextmanager
-def writing_forecasts(path: str | Path) -> Iterator[Write]:
-    with writing_text(path) as file:
-        table, numbers = csv.writer(file, lineterminator="\n"), count(1)
-        table.writerow(["row", "target", "prediction", "low", "high"])
-        yield lambda y, forecasts, _: table.writerows(
-            (next(numbers), *(v if v == v else "" for v in row)) for row in np.c_[y, forecasts].tolist()
-        )
 
 
 @contextmanager

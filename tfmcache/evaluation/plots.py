@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator
 
 from tfmcache.evaluation.tables import label, select
 
@@ -30,7 +30,7 @@ def _axis_label(name: str) -> str:
     return AXIS_LABELS.get(name, name.replace("_", " "))
 
 
-def _panels(count: int) -> tuple[Figure, list[Axes]]:
+def make_panels(count: int) -> tuple[Figure, list[Axes]]:
     columns = min(count, 2 if count == 4 else 3)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(3 + 3.6 * columns, 0.6 + 3 * rows), layout="constrained")
@@ -39,6 +39,16 @@ def _panels(count: int) -> tuple[Figure, list[Axes]]:
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     return figure, panels
+
+
+def tick_at(axes: Axes, ticks: Any) -> None:
+    axes.set_xticks(ticks, [tick if isinstance(tick, str) else f"{tick:g}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+
+
+def tick_plainly(axis: Any) -> None:
+    """1, 2, 5, 10 on a logarithmic axis."""
+    axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
 
 
 def _styles(rows: pd.DataFrame) -> dict[str, dict[str, Any]]:
@@ -70,7 +80,7 @@ def lines(
     filled = table[table.metric == metric].dropna(axis=1, how="all")
     panel = panel or next((axis for axis in ("stream", "config") if axis in filled), "metric")
     rows = select(table, [metric], [x, panel])
-    figure, panels = _panels(rows[panel].nunique())
+    figure, panels = make_panels(rows[panel].nunique())
     styles = _styles(rows)
     for axes, (title, part) in zip(panels, rows.groupby(panel, sort=False), strict=True):
         for series, points in part.groupby("series", sort=False):
@@ -86,8 +96,7 @@ def lines(
         axes.set_title(label(panel, title))
         axes.set(xlabel=_axis_label(x), ylabel=_axis_label(metric), xscale=xscale, yscale=yscale)
         if 1 < len(ticks := part[x].dropna().unique()) < 8:
-            axes.set_xticks(ticks, [tick if isinstance(tick, str) else f"{tick:g}" for tick in ticks])
-            axes.set_xticks([], minor=True)
+            tick_at(axes, ticks)
         elif xscale == "linear":
             axes.locator_params(axis="x", nbins=5)
     _legend(figure)
@@ -106,7 +115,7 @@ def pareto(table: pd.DataFrame, cost: str = "ms_per_row", metric: str = "accurac
     shared = rows.groupby("stream").series.transform("nunique") == rows.series.nunique()
     rows = select(table.loc[rows.index[shared]], [cost, metric], ["stream"])
     means = rows.groupby(["series", "metric"]).value.mean().unstack()
-    figure, [axes] = _panels(1)
+    figure, [axes] = make_panels(1)
     figure.set_size_inches(7.5, 4.2)
     front = means.loc[pareto_front(means[cost], means[metric])]
     axes.step(front[cost], front[metric], where="post", color="0.6", linewidth=1)
@@ -115,8 +124,7 @@ def pareto(table: pd.DataFrame, cost: str = "ms_per_row", metric: str = "accurac
     streams = rows.stream.unique()
     title = ", ".join(streams) if len(streams) < 5 else f"mean of {len(streams)} streams"
     axes.set(xscale="log", xlabel=_axis_label(cost), ylabel=_axis_label(metric), title=title)
-    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    tick_plainly(axes.xaxis)
     axes.margins(0.1)
     _legend(figure)
     return figure

@@ -1,5 +1,6 @@
 """The ways to take a learner over a stream: the timed test-then-train loop, weighed or not, and probes."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +16,7 @@ from tfmcache.evaluation.datasets import Stream
 from tfmcache.evaluation.learners import Learner, Replayer, Task
 from tfmcache.evaluation.learners.registry import LearnerSpec
 
-WINDOW = 1000  # rows between two weighings, or two points of a curve
+WINDOW = 1000  # rows before the first weighing, and between two points of a curve
 LATTICE_SIDE = 32
 SHOWN_ROWS = 100  # the newest labelled rows, drawn over a boundary
 
@@ -88,22 +89,30 @@ def prequential(
 
 
 def weigh(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Trace:
-    """Also notes resident memory. In a new process, since memory that other cells freed would hide growth."""
+    """Also notes the memory held. In a new process, since memory that other cells freed would hide growth."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_weighed, spec, task, stream, queries).result()
 
 
 def _weighed(spec: LearnerSpec, task: Task, stream: Stream, queries: int) -> Trace:
-    import psutil
-
-    resident = [(0, 0)]  # rows done and bytes, once in each window
+    resident: list[tuple[int, int]] = []  # rows done and bytes, after the first window and at the end
 
     def watch(done: int) -> None:
-        if done // WINDOW > resident[-1][0] // WINDOW:
-            resident.append((done, psutil.Process().memory_info().rss))
+        if done == len(stream.y) or (done >= WINDOW and not resident):
+            resident.append((done, _held_bytes()))
 
     trace = prequential(spec.build(task), stream, task.delay, queries, watch)
-    return {**trace, "resident": np.array(resident)[1:]}
+    return {**trace, "resident": np.array(resident)}
+
+
+def _held_bytes() -> int:
+    """Resident memory, or for a Java learner its live heap: Java leaves gigabytes of garbage resident."""
+    import psutil
+
+    if (jpype := sys.modules.get("jpype")) and jpype.isJVMStarted():
+        (java := jpype.JClass("java.lang.Runtime").getRuntime()).gc()
+        return int(java.totalMemory() - java.freeMemory())
+    return psutil.Process().memory_info().rss
 
 
 def probe(spec: LearnerSpec, task: Task, stream: Stream, rows: Sequence[int]) -> Trace:

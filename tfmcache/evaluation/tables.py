@@ -20,9 +20,7 @@ class TooFewResults(InputError):
 def select(table: pd.DataFrame, metrics: Sequence[str], apart: Sequence[str] = ()) -> pd.DataFrame:
     """The rows of these metrics, with a `series` column that names them by every axis but those `apart`."""
     rows = table[table.metric.isin(metrics)]
-    if missing := [name for name in metrics if name not in set(rows.metric)] + [
-        name for name in apart if name not in rows
-    ]:
+    if missing := [name for name in (*metrics, *apart) if name not in {*rows.metric.unique(), *rows}]:
         raise TooFewResults(f"the results hold no {', '.join(missing)}")
     axes = rows.drop(columns=["metric", "value", "seed", *apart], errors="ignore").dropna(axis=1, how="all")
     named = [name for name in axes if axes[name].nunique(dropna=False) > 1]

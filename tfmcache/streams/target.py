@@ -61,7 +61,7 @@ class Target:
         if not isinstance(cells, np.ndarray):
             cells = np.array([cell if isinstance(cell, float) else np.inf for cell in cells])
         y = cells.astype(np.float64)
-        for row in np.flatnonzero(~np.isfinite(y)):  # Among features, an infinity is read as missing.
+        for row in np.flatnonzero(~np.isfinite(y)).tolist():  # A feature's infinity is read as missing.
             if np.isinf(y[row]) or _INFINITY.fullmatch(str(column[row])) or type(column[row]) is int:
                 raise InputError(
                     f"{self._place} {lines[row]}: {str(column[row]).strip()[:40]!r} in the target "

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+
+from tfmcache.evaluation.plots import AXIS_LABELS, make_panels, tick_at, tick_plainly
 
 Report = dict[str, Any]
 COSTS = ["ms_per_row", "p99_ms", "mean_ms", "peak_mb"]
@@ -25,16 +27,11 @@ def _text(rows: pd.DataFrame) -> str:
 
 
 def _span(rows: pd.DataFrame, name: str, sign: str = "") -> pd.Series:
-    return rows.apply(
-        lambda row: f"{row[f'{name}_low']:{sign}.3f} to {row[f'{name}_high']:{sign}.3f}", axis=1
-    )
+    return rows[f"{name}_low"].combine(rows[f"{name}_high"], f"{{:{sign}.3f}} to {{:{sign}.3f}}".format)
 
 
 def _paths(report: Report) -> dict[str, pd.DataFrame]:
-    return {
-        str(path): rows.set_index("budget")
-        for path, rows in _frame(report["results"]).groupby("path", sort=False)
-    }
+    return dict(iter(_frame(report["results"]).set_index("budget").groupby("path", sort=False)))
 
 
 def heading(report: Report) -> str:
@@ -49,15 +46,11 @@ def heading(report: Report) -> str:
 
 def gains(report: Report) -> pd.DataFrame:
     """By budget. The cache is credited only where the re-encoder holds the same rows."""
-    reencode, eager, cached = _paths(report).values()
-    cache_gain = (reencode.ms_per_row / eager.ms_per_row).map("{:.1f}x".format)
+    (reencode, eager, cached), times = _paths(report).values(), "{:.1f}x".format
+    cache = (reencode.ms_per_row / eager.ms_per_row).map(times)
     rows = {
-        "the cache's gain, reencode / cached_eager": cache_gain.where(
-            reencode.rows_held == eager.rows_held, "-"
-        ),
-        "the runtime's gain, cached_eager / cached": (eager.ms_per_row / cached.ms_per_row).map(
-            "{:.1f}x".format
-        ),
+        "the cache's gain, reencode / cached_eager": cache.where(reencode.rows_held == eager.rows_held, "-"),
+        "the runtime's gain, cached_eager / cached": (eager.ms_per_row / cached.ms_per_row).map(times),
         "accuracy, cached - reencode, 95%": _span(cached, "difference", "+"),
     }
     return pd.DataFrame(rows).T
@@ -65,19 +58,15 @@ def gains(report: Report) -> pd.DataFrame:
 
 def summary(report: Report) -> pd.DataFrame:
     """One column for each budget, as in the docs."""
-    paths, rows = _paths(report), {}
-    for path in ("reencode", "cached"):
-        rows[f"rows held, {path}"] = paths[path].rows_held.map("{:,}".format)
+    paths = _paths(report)
+    compared = [(path, paths[path]) for path in ("reencode", "cached")]
+    rows = {f"rows held, {path}": own.rows_held.map("{:,}".format) for path, own in compared}
     for metric, style in (("ms_per_row", "{:.2f}"), ("peak_mb", "{:.1f}")):
-        for path, results in paths.items():
-            if results[metric].notna().all():
-                rows[f"{LABELS[metric]}, {path} ({results.runtime.iloc[0]})"] = results[metric].map(
-                    style.format
-                )
-    for path in ("reencode", "cached"):
-        rows[f"accuracy, {path}"] = (
-            paths[path].accuracy.map("{:.3f} (".format) + _span(paths[path], "accuracy") + ")"
-        )
+        for path, own in paths.items():
+            if own[metric].notna().all():
+                rows[f"{LABELS[metric]}, {path} ({own.runtime.iloc[0]})"] = own[metric].map(style.format)
+    for path, own in compared:
+        rows[f"accuracy, {path}"] = own.accuracy.map("{:.3f} (".format) + _span(own, "accuracy") + ")"
     return pd.concat([pd.DataFrame(rows).T, gains(report)])
 
 
@@ -99,8 +88,8 @@ def format_report(report: Report) -> str:
 def draw_report(report: Report) -> Figure:
     """Above, the costs and below, the scores by budget; on the right, the cache along the stream."""
     paths, laps = _paths(report), report["along_stream"]
-    figure = Figure(figsize=(12 if laps else 9, 6.5), layout="constrained")
-    panels = figure.subplots(2, 3 if laps else 2)
+    figure, listed = make_panels(6 if laps else 4)
+    panels = np.reshape(np.array(listed), (2, -1))
     for axes, (metric, label) in zip(panels[:, :2].flat, LABELS.items(), strict=True):
         for path, rows in paths.items():
             name = f"{path}: {rows.runtime.iloc[0]}, up to {rows.rows_held.max():,} rows held"
@@ -109,22 +98,16 @@ def draw_report(report: Report) -> Figure:
                 axes.fill_between(
                     rows.index, rows.accuracy_low, rows.accuracy_high, color=COLOURS[path], alpha=0.15
                 )
-        axes.set(xscale="log", yscale="log" if metric in COSTS else "linear", ylabel=label)
-        axes.set_xlabel("memory budget (rows)")
-        axes.set_xticks(rows.index, map(str, rows.index))
-        axes.set_xticks([], minor=True)
+        axes.set(xscale="log", xlabel=AXIS_LABELS["budget"], ylabel=label)
+        tick_at(axes, rows.index)
         if metric in COSTS:
-            axes.yaxis.set(
-                major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=""
-            )
+            axes.set_yscale("log")
+            tick_plainly(axes.yaxis)
     for axes, metric in zip(panels[:, 2] if laps else (), ("ms_per_row", "peak_mb"), strict=False):
         for path, rows in _frame(laps).groupby("path"):
             axes.plot(rows.row, rows[metric], "o-", color=COLOURS[str(path)], markersize=4)
         axes.set(xlabel=f"rows served at budget {laps[0]['budget']}", ylabel=LABELS[metric])
         axes.set_ylim(0, 1.5 * _frame(laps)[metric].max())
-    for axes in panels.flat:
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
     figure.legend(handles=panels[0, 0].lines, loc="outside lower center", frameon=False, fontsize=9)
     figure.suptitle(heading(report), fontsize=10, parse_math=False)  # a file's name may hold dollar signs
     return figure

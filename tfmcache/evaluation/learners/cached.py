@@ -15,6 +15,7 @@ from tfmcache.evaluation.learners import Learner, Replayer, Task
 from tfmcache.evaluation.learners.libraries import Dicts
 from tfmcache.evaluation.learners.simple import CosineVote
 from tfmcache.evaluation.metrics import with_interval
+from tfmcache.limits import INTERVAL
 
 REPLAY_ROWS = 2048  # a chunk, whose rows share its time
 
@@ -37,16 +38,23 @@ class Rows(Learner):
 
 
 class Classifier(Dicts):
-    """`StreamClassifier` end to end, from dicts of raw values."""
+    """`StreamClassifier` or `StreamRegressor` end to end, from dicts of raw values."""
 
     reads_raw_values = True
 
     def __init__(
         self, task: Task, checkpoint: str | None = None, budget: int | None = None, device: str | None = None
     ) -> None:
-        from tfmcache import StreamClassifier
+        from tfmcache import StreamClassifier, StreamRegressor
 
-        super().__init__(task, StreamClassifier(checkpoint, budget, task.delay or None, device))
+        kind = StreamClassifier if task.classes else StreamRegressor
+        super().__init__(task, kind(checkpoint, budget, task.delay or None, device))
+
+    def predict(self, x: Any) -> np.ndarray:
+        if self.classes:
+            return super().predict(x)
+        forecast = self.model.forecast_one(x)
+        return np.array([forecast.mean, *forecast.quantiles(INTERVAL)])
 
 
 class Replayed(Replayer):
@@ -58,10 +66,7 @@ class Replayed(Replayer):
         from tfmcache.serving.replay import Replay
 
         self.model = Replay(checkpoint, budget=budget, delay=task.delay, device=device)
-        if getattr(self.model.setup.model, "regresses", False) == bool(task.classes):
-            raise InputError(
-                f"{self.model.setup.checkpoint.name} does not predict this stream's kind of target"
-            )
+        self.model.setup.require_task("classification" if task.classes else "regression", "this stream")
 
     def replay(self, stream: Stream) -> Iterator[np.ndarray]:
         for start in range(0, len(stream.y), REPLAY_ROWS):
