@@ -17,10 +17,16 @@ VIEWS = {"Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Expand"}  # 
 ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg", "Abs", "Sign", "Sqrt", "Exp", "Log", "Erf", "Tanh"),
     *("Sigmoid", "Relu", "Clip", "Cast", "Where", "And", "Equal", "Less", "Greater", "LessOrEqual"),
-    "GreaterOrEqual",
+    *("GreaterOrEqual", "Min", "Max", "Sin", "Cos", "IsNaN", "Reciprocal", "Not", "Or"),
 }
 AXIS_ATTRIBUTE = {"Concat": 0, "Split": 0, "Gather": 0, "Softmax": -1, "LogSoftmax": -1}  # with its default
-AXIS_INPUT = {"ReduceSum": 1, "ReduceMean": 1, "ReduceMax": 1, "Slice": 3}  # with its position
+AXIS_INPUT = {
+    "ReduceSum": 1,
+    "ReduceMean": 1,
+    "ReduceMax": 1,
+    "ReduceMin": 1,
+    "Slice": 3,
+}  # with its position
 
 
 def _squeezed(dims: Dims) -> Dims:
