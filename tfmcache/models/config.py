@@ -53,6 +53,7 @@ class NanoTabStreamConfig:
     linear_fit: bool = True
     additive_fit: bool = True
     temporal_fit: bool = True
+    kernel_fit: bool = False  # a regression on the closeness to a few stored rows
     surprise: bool = True  # how overconfident the fits have been lately
     cell_refinement: bool = True  # cells see their row before they weigh the columns
     long_votes: bool = True
@@ -79,6 +80,7 @@ class NanoTabStreamConfig:
     bins: int = 8  # of a column's ranks
     binned_columns: int = 1000  # the first ones, whose bins are in the long keys
     top_columns: int = 12  # those that pair evidence conditions on, and that the fits use in full
+    landmarks: int = 64  # the rows of the kernel fit
     solver_steps: int = 5
     lag_rows: int = 32
     probe_rows: int = 512

@@ -175,7 +175,7 @@ class NanoTabStream(Model):
         def rewrite(ring: str, slots: Named) -> State:
             compared = [name for name in (*votes.KEY_FITS[ring], *self.reframed) if name in slots]
             keys = slots | {name: votes.as_key(self.stages, slots[name]) for name in compared}
-            values = {"fit": slots[fit]} if (fit := votes.CORRECTED_FIT[ring]) in slots else {}
+            values = {"fit": slots[fit]} if (fit := votes.corrected_fit(self.stages, ring)) in slots else {}
             new = {f"{ring}_keys": keys, f"{ring}_values": values}
             return {name: _rewritten(state[name], fields[name], parts) for name, parts in new.items()}
 
@@ -204,14 +204,12 @@ class NanoTabStream(Model):
     ) -> tuple[Named, Named, dict[str, Entry]]:
         """The rows, the parts of their keys, and their entries in the votes' rings, which this writes."""
         rows = row_stage.describe(self.stages, cells, fields, memory)
+        if "conditions" in fields:
+            rows["top_bins"] = (memory.state["conditions"] @ rows["bins"]).flatten(2)
         if self.recalls:
             rows |= self._recalled(memory)
         if self.fits:
-            rows["fits"] = (
-                fits.predict(self.stages, rows, fields["coefficients"], memory.state)
-                if fitted is None
-                else fitted
-            )
+            rows["fits"] = fits.predict(self.stages, rows, fields, memory.state) if fitted is None else fitted
         parts = votes.key_parts(self.stages, rows, memory)
         if "history" in fields:
             memory.write("history", lambda _: fields["history"].join(parts))

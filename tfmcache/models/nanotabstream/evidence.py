@@ -163,7 +163,7 @@ def column_evidence(
     if config.pair_evidence:
         alone = (excess / (rows + GAIN_PRIOR_ROWS))[..., 0].relu()
         found |= _pair_evidence(config, binned, slot_trust, top, present.mT, gain, alone[:, None])
-    if config.long_votes and config.key_bins:
+    if (config.long_votes and config.key_bins) or config.kernel_fit:
         contrast = (shares[:, :, :, None] - shares[:, :, None]).square().sum(-1)
         found["contrast"] = contrast / (contrast.amax((-1, -2), keepdim=True) + 0.02)
     for name in ("relevance", "gains"):

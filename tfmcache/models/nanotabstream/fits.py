@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tfmcache.models.base import UNSEEN_LOGIT
 from tfmcache.models.config import NanoTabStreamConfig
+from tfmcache.models.nanotabstream import landmarks
 from tfmcache.models.nanotabstream.layers import Named, column, split
 from tfmcache.models.nanotabstream.regression import fit_ridge, fit_softmax
 from tfmcache.models.nanotabstream.rows import coordinates, soft_bins
@@ -15,9 +16,10 @@ TERMS = {
     "linear_fit": {"linear": 0.0},
     "additive_fit": {"level": 0.0, "bins": 0.5},
     "temporal_fit": {"level": 0.5, "step": 1.0, "deviation": 1.0},
+    "kernel_fit": {"level": 0.5},  # and the landmarks
 }
 # These take every column. The other terms take the top columns only, which bounds the solver's work.
-EVERY_COLUMN = {("linear_fit", "linear"), ("additive_fit", "level")}
+EVERY_COLUMN = {("linear_fit", "linear"), ("additive_fit", "level"), ("kernel_fit", "level")}
 INTERCEPT_PENALTY = 0.01  # just enough to keep the solver's matrix invertible
 
 
@@ -43,16 +45,20 @@ def layout(config: NanoTabStreamConfig, columns: int, classes: int) -> Layout:
         return {}
     parts = {"one": 1} | dict.fromkeys(["linear", "level", "step", "deviation"], columns)
     parts |= {"last_label": classes, "label_before": classes, "bins": columns * config.bins}
-    used = {"one"}.union(*fits.values(), _lags(config))
+    parts["closeness"] = config.landmarks
+    used = {"one"}.union(*fits.values(), _lags(config), ["closeness"] * config.kernel_fit)
     coefficients = table(classes, {name: parts[name] for name in parts if name in used}, (len(fits),))
     return ({} if config.regresses else {"known": table(1, {"classes": classes})}) | {
         "coefficients": coefficients
     }
 
 
-def predict(config: NanoTabStreamConfig, rows: Named, field: Field, state: State) -> Tensor:
+def predict(config: NanoTabStreamConfig, rows: Named, fields: Layout, state: State) -> Tensor:
     """Each fit's answer, (streams, rows, fits, classes)."""
     inputs = rows | {"one": torch.ones_like(rows["level"][..., :1]), "bins": rows["bins"].flatten(2)}
+    if config.kernel_fit:
+        inputs["closeness"] = landmarks.closeness(inputs, fields["landmarks"], state["landmarks"])
+    field = fields["coefficients"]
     logits = field.join(inputs) @ state["coefficients"].flatten(1, 2).transpose(1, 2)
     logits = logits.unflatten(-1, (*field.lead, -1))
     if config.regresses:
@@ -83,8 +89,8 @@ def fit(
         place = places[part].view(columns, -1)[taken].flatten(1)
         return bins.flatten(1, 2), place, penalty.gather(1, taken).repeat_interleave(config.bins, 1)
 
-    def whole(part: str, features: Tensor, penalty: float) -> tuple[Tensor, Tensor, Tensor]:
-        return features, places[part].expand(streams, -1), weights.new_full(features.shape[:2], penalty)
+    def whole(part: str, features: Tensor, penalty: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        return features, places[part].expand(streams, -1), weights.new_ones(features.shape[:2]) * penalty
 
     penalties, coefficients, answers = iter(penalty.unbind(-1)), [], {}
     solve = fit_ridge if config.regresses else fit_softmax
@@ -94,6 +100,8 @@ def fit(
             chosen.append(term(part, every_column if (name, part) in EVERY_COLUMN else top, next(penalties)))
         if name == "temporal_fit":
             chosen += [whole(lag, history[lag].mT, 1.0) for lag in _lags(config)]
+        if name == "kernel_fit":
+            chosen.append(whole("closeness", history["closeness"].mT, history["landmark_penalty"]))
         features, place, own_penalty = (torch.cat(pieces, 1) for pieces in zip(*chosen, strict=True))
         found, answer = solve(features, labels, own_weights, own_penalty[:, None], config.solver_steps)
         everywhere = weights.new_zeros(streams, classes, field.width)

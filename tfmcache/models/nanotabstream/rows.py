@@ -56,11 +56,17 @@ def describe(config: NanoTabStreamConfig, cells: Tensor, fields: Layout, memory:
     middles = torch.arange(config.bins, device=z.device).float()
     bins = soft_bins(bin_position(rank, config.bins)[..., None], present[..., None], middles)
     rows = {"present": present, "linear": linear, "level": level, "bins": bins}
+    rows["level_squares"] = squares(level, present)
     if "lags" in fields:
         rows |= _look_back(linear, present, fields["lags"], memory)
     if config.probe:
         rows |= _probe(level, fields["probe_keys"], memory)
     return rows
+
+
+def squares(values: Tensor, present: Tensor) -> Tensor:
+    """Less one, so that a missing cell lies at a typical distance."""
+    return values * values - present
 
 
 def rank_of(level: Tensor, linear: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad, softplus
 
 from tfmcache.models.config import NanoTabStreamConfig
-from tfmcache.models.nanotabstream import evidence, fits
+from tfmcache.models.nanotabstream import evidence, fits, landmarks
 from tfmcache.models.nanotabstream.evidence import COMPARISONS, SEGMENTS
 from tfmcache.models.nanotabstream.layers import Axis, Named, mlp, names, widths
 from tfmcache.models.nanotabstream.rows import TRAITS
@@ -27,9 +27,12 @@ def layout(config: NanoTabStreamConfig, columns: int, classes: int) -> Layout:
     bin_table = widths({"cell": config.cell_width, "relevance": 1, "contrast": contrast})
     fields = {"context": table(1, {"context": config.context_width})} | fits.layout(config, columns, classes)
     fields["bin_table"] = table(config.bins, bin_table, lead=(columns,))
-    if config.pair_evidence and config.conditional_gains:
-        top = min(config.top_columns, columns)
+    top, has_gains = min(config.top_columns, columns), config.pair_evidence and config.conditional_gains
+    if has_gains or config.kernel_fit:
         fields["conditions"] = table(top, {"is_top": columns}, lead=(1,))
+    if config.kernel_fit:
+        fields["landmarks"] = landmarks.field(config, columns)
+    if has_gains:
         fields["conditional_gain"] = table(top * config.bins, {"gain": columns, "square": columns})
     return fields
 
@@ -59,6 +62,8 @@ class Summary(nn.Module):
             self.penalise = mlp(column, SEGMENT_WIDTH, penalties, gain=0.1)
             starts = [start for parts in terms.values() for start in parts.values()]
             self.log_penalty = nn.Parameter(torch.tensor(starts))
+        if config.kernel_fit:
+            self.landmarks = landmarks.Landmarks(config)
 
     def forward(self, history: Named, fields: Layout) -> tuple[State, Named]:
         """The summary's tables, and for each slot its log trust ("beliefs") and each fit's probabilities."""
@@ -113,9 +118,15 @@ class Summary(nn.Module):
         )
         if "conditions" in fields:
             tables["conditions"] = one_hot(found["top"], columns.shape[1]).float()[:, None]
+        if "conditional_gain" in fields:
             tables["conditional_gain"] = found["conditional_gain"].flatten(3).flatten(1, 2)
 
         # Fit the regressions, with a weight for each row and a penalty for each column.
+        if config.kernel_fit:
+            tables["landmarks"], closeness, penalty = self.landmarks(
+                history, found, cells, context, fields["landmarks"]
+            )
+            history = history | {"closeness": closeness, "landmark_penalty": penalty}
         if "coefficients" in fields:
             penalty = (self.penalise(columns) + self.log_penalty - relevance).clamp(*LOG_PENALTY_RANGE).exp()
             weights = (fit_trust.exp() * filled[..., None]).mT

@@ -11,7 +11,14 @@ from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Entry, Memory
 from tfmcache.models.nanotabstream import fits, numbers
 from tfmcache.models.nanotabstream.layers import Axis, Dense, Named, mlp, names, repeated, split, widths
-from tfmcache.models.nanotabstream.rows import DISTANCE_FLOOR, NEIGHBOURS, TRAITS, coordinates, traits
+from tfmcache.models.nanotabstream.rows import (
+    DISTANCE_FLOOR,
+    NEIGHBOURS,
+    TRAITS,
+    coordinates,
+    squares,
+    traits,
+)
 from tfmcache.models.nanotabstream.summary import BELIEFS
 from tfmcache.models.nanotabstream.tally import attend
 from tfmcache.models.state import Field, Layout
@@ -21,11 +28,8 @@ LOG_WEIGHT_RANGE = (-12, 6)  # of a metric's terms: above it, rounding would dec
 LEAST_POWER = 0.01  # the mask's bias is multiplied by a power, and must still hide its rows
 SCALING = {"conditional": (0.5, 2), "certainty": (2, -1)}
 
-KEY_FITS = {
-    "long": ["linear_fit", "additive_fit"],
-    "recent": ["temporal_fit"],
-}  # a ring's heads compare these
-CORRECTED_FIT = {"long": "additive_fit", "recent": "temporal_fit"}  # and correct this one
+# A ring's heads compare rows by these.
+KEY_FITS = {"long": ["linear_fit", "additive_fit", "kernel_fit"], "recent": ["temporal_fit"]}
 
 # Where untrained heads start, repeated if there are more heads. `focus` is how strongly a head prefers
 # relevant columns; the rest are log weights of the terms of its metric.
@@ -37,6 +41,7 @@ LONG_START = {
     "clock": [-0.5, 0.5, -1.0, -1.0, -1.0],
     "linear_fit": [-1.0, -1.0, -1.0, 4.0, -1.0],
     "additive_fit": [-1.0, 1.0, 1.0, -1.0, -1.0],
+    "kernel_fit": [-1.0, -1.0, -1.0, 1.0, -1.0],
     "concept": [-1.0, 1.0, -1.0, -1.0, 1.0],
     "power": [1.4, -1.0, -2.0, -2.0, -2.0],
 }
@@ -61,8 +66,12 @@ def _recalls(config: NanoTabStreamConfig) -> bool:
     return config.recall and config.recalled_votes
 
 
+def corrected_fit(config: NanoTabStreamConfig, ring: str) -> str:
+    return "temporal_fit" if ring == "recent" else "kernel_fit" if config.kernel_fit else "additive_fit"
+
+
 def _corrects(config: NanoTabStreamConfig, ring: str) -> bool:
-    return config.corrected_votes and CORRECTED_FIT[ring] in fits.terms(config)
+    return config.corrected_votes and corrected_fit(config, ring) in fits.terms(config)
 
 
 def _bases(config: NanoTabStreamConfig, ring: str) -> dict[str, str]:
@@ -134,9 +143,8 @@ def _key_bins(config: NanoTabStreamConfig, bins: Tensor) -> Tensor:
 def key_parts(config: NanoTabStreamConfig, rows: Named, memory: Memory) -> Named:
     """The parts of a row's keys that do not depend on its label, each (streams, rows, width)."""
     parts = rows | {"bins": _key_bins(config, rows["bins"])}
-    for name in coordinates(config) if config.recent_votes else ["level"]:
-        # Less one, so that a missing cell (all zeros) lies at a typical distance.
-        parts[f"{name}_squares"] = rows[name] * rows[name] - rows["present"]
+    for name in coordinates(config)[1:] * config.recent_votes:
+        parts[f"{name}_squares"] = squares(rows[name], rows["present"])
     if "fits" in rows:
         parts |= zip(fits.terms(config), as_key(config, rows["fits"]).unbind(2), strict=True)
     if _recalls(config):
@@ -158,7 +166,7 @@ def entries(config: NanoTabStreamConfig, rows: Named, parts: Named, fields: Layo
 
     def values(ring: str) -> Entry:
         field = fields[f"{ring}_values"]
-        fit = {"fit": _corrected_fit(config, rows, ring)} if "fit" in field.widths else {}
+        fit = {"fit": _corrected_answer(config, rows, ring)} if "fit" in field.widths else {}
         return lambda labels: field.join(rows | fit | {"labels": labels, "miss": labels})
 
     found: dict[str, Entry] = {"long_keys": long_keys, "long_values": values("long")}
@@ -170,8 +178,8 @@ def entries(config: NanoTabStreamConfig, rows: Named, parts: Named, fields: Layo
     return found
 
 
-def _corrected_fit(config: NanoTabStreamConfig, rows: Named, ring: str) -> Tensor:
-    return rows["fits"][:, :, list(fits.terms(config)).index(CORRECTED_FIT[ring])]
+def _corrected_answer(config: NanoTabStreamConfig, rows: Named, ring: str) -> Tensor:
+    return rows["fits"][:, :, list(fits.terms(config)).index(corrected_fit(config, ring))]
 
 
 class Metric(nn.Module):
@@ -262,8 +270,8 @@ class VoteHeads(nn.Module):
         by_column = rows["bins"].transpose(1, 2) @ state["bin_table"]
         looked_up = fields["bin_table"].split(by_column.transpose(1, 2))
         own = [torch.cat([rows[name] for name in (*coordinates(config), "present")], -1).abs()]
-        if "conditions" in fields:
-            conditional = (state["conditions"] @ rows["bins"]).flatten(2) @ state["conditional_gain"]
+        if "conditional_gain" in fields:
+            conditional = rows["top_bins"] @ state["conditional_gain"]
             own.insert(0, (conditional + 1e-3).log())
         features = torch.cat(own, -1).unflatten(-1, (self.embed_cell.in_features, -1))
         cells = looked_up["cell"] + self.embed_cell(features.transpose(-1, -2))
@@ -329,7 +337,7 @@ class VoteHeads(nn.Module):
             votes["concentration"] = sharp[0]["labels"].sum(-1, keepdim=True) + 1e-9
             votes["sharp"] = sharp[0]["labels"] / votes["concentration"]
         for kind, part in _bases(self.config, ring).items():
-            own = _corrected_fit(self.config, rows, ring) if part == "fit" else rows[part]
+            own = _corrected_answer(self.config, rows, ring) if part == "fit" else rows[part]
             corrected = own[:, :, None] + soft["labels"] - soft[part]
             votes[kind] = corrected if self.config.regresses else corrected.clamp(0, 1)
         if "miss" in soft:
