@@ -58,6 +58,7 @@ class TrainConfig(ModelConfig):
     optimizer: Literal["schedulefree", "adamw", "muon"] = "schedulefree"
     lr: float = 0.0
     weight_decay: float = 0.01
+    gradient_clip: float = 1.0  # the largest norm of a step's gradient
     rare_weight: float = 1.0  # the most that a stream counts for in the loss if one class fills it
     warmup_steps: int = 50
     batch: int = 0  # streams per step and device, at ten columns; fewer when they are wider

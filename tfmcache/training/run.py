@@ -106,7 +106,7 @@ def train(arguments: Sequence[str]) -> Path:
             strategy="ddp_find_unused_parameters_true" if config.devices > 1 else "auto",
             precision="bf16-mixed" if config.device == "cuda" else "32-true",
             max_epochs=-1,  # Progress ends the run
-            gradient_clip_val=1.0,
+            gradient_clip_val=config.gradient_clip,
             use_distributed_sampler=False,
             logger=loggers,
             callbacks=[
