@@ -20,7 +20,7 @@ LARGEST_ERROR, LARGEST_SQUARED = 30, 6  # in the records, so that one wild row d
 LARGEST_DEVIATION = 4
 START_TRUST = (1.0, 4.0, 10.0)  # in the record at each horizon: a longer one is less noisy
 DRIFT_HORIZONS = (1, 6, 32)  # over which the mixture's own errors may persist
-STACKING_PENALTY = 60.0
+STACKING_PENALTY = 500.0
 PRIOR_ERRORS = 16  # of a logistic distribution, which the quantiles start from
 USUAL_QUANTILES = tuple((log_odds(LEVELS) / 1.4).tolist())  # in units of its mean absolute error
 
@@ -68,7 +68,10 @@ class Forecaster(nn.Module):
 
         def entry(name: str, own: Named) -> Entry:
             own = {part: value.detach() for part, value in own.items()}
-            return lambda labels: fields[name].join(own | {"one": torch.ones_like(labels), "labels": labels})
+            counts = (frame["high"] > frame["low"]).double()  # a frame with no spread gives errors no unit
+            return lambda labels: (
+                fields[name].join(own | {"one": torch.ones_like(labels), "labels": labels}) * counts
+            )
 
         def past(name: str, own: Named) -> Named:
             return fields[name].split(memory.read(name, entry(name, own)))

@@ -26,6 +26,7 @@ FRAME = ["centre", "scale", "low", "high", "noise", "least"]
 GROUPS = 4  # quantile ranges of the target, which stand for classes where the summary counts
 # A target is capped this many ranges, plus this many typical deviations, beyond the lasting extremes.
 RANGES, DEVIATIONS = 2, 6
+FEWEST_ROWS = 6  # among which a value can be told to be absurd
 LEAST_NOISE = 1e-4  # of the scale
 
 
@@ -148,6 +149,7 @@ def find_frame(targets: Tensor, numbers: Tensor, filled: Tensor) -> tuple[Tensor
 
     # The extremes of a running median ignore lone absurd values, and a few more are skipped.
     lasting, skipped = torch.where(numbers < 2, centre, _median(y, last, before)), (count // 8).clamp_max(2)
+    lasting = torch.where(count < FEWEST_ROWS, y, lasting)
     low, high = ranked(lasting, filled, torch.cat([skipped, count - 1 - skipped], 1)).split(1, 1)
     deviation = (y - centre).abs()
     differs = filled & (deviation > 0)
