@@ -23,10 +23,7 @@ from tfmcache.atomic import write_atomically
 from tfmcache.cli import Parser, run_command
 from tfmcache.errors import InputError
 from tfmcache.evaluation.bench import command as bench_command
-from tfmcache.evaluation.bench.learners import Cached
 from tfmcache.evaluation.bench.report import heading, summary
-from tfmcache.evaluation.datasets import Stream
-from tfmcache.evaluation.prequential import prequential
 from tfmcache.evaluation.tables import markdown
 from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.serving.replay import Replay
@@ -35,7 +32,11 @@ from tfmcache.tracking import describe_hardware
 
 ROOT = Path(__file__).parents[1]
 RECIPES = ["nanotabpfn", "nanotabicl"]  # at the paper's sizes
-TESTS = ["tests/serving/test_exactness.py", "tests/test_serve_bench.py"]
+TESTS = [
+    "tests/serving/test_exactness.py",
+    "tests/serving/test_regression_exactness.py",
+    "tests/test_serve_bench.py",
+]
 SLICE_SECONDS = 8 * 60
 TOLERANCE = 1e-3
 
@@ -51,20 +52,25 @@ def as_result(rows: paths.Table) -> Result:
 
 
 def exactness(options: Options) -> Result:
-    """The largest difference of a probability from the CPU's replay, over a full ring and a refresh."""
+    """The largest difference of an answer from the CPU's replay, over a full ring and a refresh."""
 
     def compare(name: str) -> dict[str, Any]:
-        budget = 8 if options.toy else None if load_checkpoint(name).model.recalls else 128
+        model = load_checkpoint(name).model
+        budget = 8 if options.toy else None if model.recalls else 128
         reference, replayed = (Replay(name, budget, device=d) for d in ("cpu", options.device))
-        x, y = paths.draw(16 if options.toy else 320, classes=3)
+        x, y = paths.draw(16 if options.toy else 320, classes=0 if model.regresses else 3)
         expected, start = reference.feed(x, y), len(y) * 3 // 4
-        gaps = {"replay": replayed.feed(x[:start], y[:start]) - expected[:start]}
+        gaps = {"replay": (replayed.feed(x[:start], y[:start]) - expected[:start])[1:]}
         for path, fast in (("cached_eager", False), ("cached", True)):
-            trace = prequential(Cached(replayed, fast), Stream(name, x[start:], y[start:]))
-            gaps[path] = trace["probabilities"] - expected[start:]
-        return {"checkpoint": name} | {path: f"{np.abs(gap).max():.1e}" for path, gap in gaps.items()}
+            live, answers = replayed.live(fast), []
+            for row, label in zip(x[start:], y[start:].tolist(), strict=True):
+                answers.append(live.predict(row, 0))
+                live.learn(row, label)
+            gaps[path] = answers - expected[start:]
+        unit = np.ptp(y) if model.regresses else 1
+        return {"checkpoint": name} | {path: f"{np.abs(gap).max() / unit:.1e}" for path, gap in gaps.items()}
 
-    result = as_result(map(compare, paths.SHIPPED))
+    result = as_result(map(compare, [*paths.SHIPPED, "regressor"]))
     assert (pd.DataFrame(result["rows"]).iloc[:, 1:].astype(float) < TOLERANCE).all(axis=None), result["text"]
     return result
 

@@ -1,18 +1,21 @@
 # The shipped regressor: python train.py config=checkpoints/regressor
 task: regression
 init: long-memory-1
-nanotabstream: {recalled_votes: true, surprise: false, long_heads: 4, recent_heads: 3, probe_rows: 256,
-  recent_rows: 256, solver_steps: 3}
+nanotabstream: {kernel_fit: true, linear_fit: false, key_bins: false, surprise: false, recalled_votes: true,
+  long_heads: 4, recent_heads: 3, probe_rows: 256, recent_rows: 256, landmarks: 96, solver_steps: 2}
 prior:
   temporal_share: 0.55
-  max_columns: 64
+  max_columns: 48
   identifier_share: 0.07
   delay_share: 0.1
-  young_share: 0.4
+  young_share: 0.5
   memory_share: 0.85
-  longest: 10000
+  longest: 8000
   returning_share: 0.05
 batch: 6
 rows: 511  # one short of a refresh, which no scored row would use
 lr: 3.0e-3
+gradient_clip: 0.3
 warmup_steps: 50
+workers: 8
+stale_gradients: true

@@ -36,6 +36,8 @@ VARIANTS = {name: {name: False} for name in SWITCHES} | {
     "one expert": dict.fromkeys(SWITCHES, False) | {"class_shares": True},
     "votes alone": dict.fromkeys(SWITCHES, False) | {"long_votes": True, "recent_votes": True},
     "late records": {"late_records": True, "break_ties": True},
+    "kernel fit": {"kernel_fit": True, "landmarks": 6, "top_columns": 2, "break_ties": True},
+    "kernel fit alone": dict.fromkeys(SWITCHES, False) | {"kernel_fit": True},
     "few binned columns": {"binned_columns": 2, "linear_fit": False},
     "other sizes": {"bins": 5, "top_columns": 2, "horizons": [4, 9], "lag_rows": 5, "recent_rows": 7},
 }
@@ -88,13 +90,23 @@ def test_the_stages_of_the_long_memory_leave_no_state_when_off():
     assert state_names(model_with(recalled_votes=True)) == state_names(model_with())
 
 
+def test_the_kernel_fit_learns_what_no_sum_of_columns_can(tmp_path):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    y, off = (x[:, 0] * x[:, 1] > 0).astype(int), dict.fromkeys(SWITCHES, False)
+    accuracy = {}
+    for fit in ("kernel_fit", "additive_fit"):
+        answers = Replay(saved(model_with(512, **off | {fit: True}), tmp_path)).feed(x, y)
+        accuracy[fit] = (answers.argmax(1) == y)[200:].mean()
+    assert accuracy["kernel_fit"] > 0.9 and accuracy["additive_fit"] < 0.65
+
+
 def test_a_model_with_no_expert_is_refused():
     with pytest.raises(InputError, match="at least one expert"):
         model_with(**dict.fromkeys(SWITCHES, False))
 
 
 def test_bins_need_not_be_stored_for_the_summary_to_find_them(drawn, tmp_path):
-    shipped, (x, y) = load_checkpoint().model, drawn(256)
+    shipped, (x, y) = load_checkpoint("window-only").model, drawn(256)
     x[::7, 1] = np.nan
     tables = []
     for key_bins in (True, False):
@@ -114,7 +126,7 @@ def test_new_inputs_and_wider_layers_start_with_no_effect(drawn, tmp_path):
 
 
 def test_experts_keep_their_weights_when_others_leave():
-    shipped = load_checkpoint().model
+    shipped = load_checkpoint("window-only").model
     fewer = build_model(replace(shipped.config, nanotabstream=replace(shipped.stages, long_votes=False)))
     fewer.start_from(shipped)
     gone, kept = 3 * shipped.stages.long_heads, sum(fewer.mixer.experts.values())
@@ -142,7 +154,7 @@ def test_rounding_does_not_choose_among_equally_useless_columns(tmp_path):
     random = np.random.default_rng(0)
     x, y = random.normal(size=(100, 30)), random.integers(5, size=100)
     model = model_with(2048, break_ties=True)
-    model.start_from(load_checkpoint().model)
+    model.start_from(load_checkpoint("window-only").model)
     checkpoint = saved(model, tmp_path)
     np.testing.assert_allclose(Replay(checkpoint).feed(x, y), row_by_row(checkpoint, x, y), atol=1e-4)
 
