@@ -56,7 +56,6 @@ def test_it_answers_from_the_first_target_on():
     assert model.predict_one({"x": 2}) == pytest.approx(1234.5)
 
 
-@pytest.mark.xfail(reason="records made in a frame with no spread depend on the offset")
 @pytest.mark.parametrize(("scale", "offset"), [(1, 1e12), (1e-30, 0), (1e200, -1e201)])
 def test_the_targets_units_change_nothing(scale, offset):
     rows, y = line()

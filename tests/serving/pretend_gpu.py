@@ -69,7 +69,7 @@ class PretendGpu(TorchFunctionMode):
             if any(isinstance(i, list) or getattr(i, "dtype", None) == torch.bool for i in index):
                 self.waits()
             strays = [t for t in tensors(arguments[0], arguments[2:]) if t.ndim and not on_gpu(t)]
-        assert function is Tensor.copy_ or not strays, f"{function.__name__} mixes devices"
+        assert function in (Tensor.copy_, Tensor.to) or not strays, f"{function.__name__} mixes devices"
         return placed(function(*arguments, **keywords))
 
     @contextmanager

@@ -51,6 +51,25 @@ def test_a_pool_and_a_replay_agree_with_the_cpu(tiny_checkpoint, drawn, family):
     assert gpu.replays > 8
 
 
+def test_a_regressor_agrees_with_the_cpu():
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    rows, y = [dict(enumerate(row)) for row in x], x.sum(1)
+
+    def answers(device):
+        pool, found = StreamPool("regressor", 8, device, fast=device == "cuda"), []
+        pool.open("a")
+        pool.learn_many("a", rows, y)
+        for row, target in zip(rows[:4], y, strict=False):
+            found += pool.predict(["a"], [row])
+            pool.learn(["a"], [row], [target])
+        return [forecast.mean for forecast in found + pool.predict_many("a", rows)]
+
+    expected = answers("cpu")
+    with pretend_gpu() as gpu:
+        np.testing.assert_allclose(answers("cuda"), expected, atol=1e-2)
+    assert gpu.replays > 2
+
+
 def test_a_capture_in_inference_mode_serves_outside_it_and_pickles_for_a_cpu():
     with pretend_gpu():
         model = StreamClassifier(budget=16, device="cuda")

@@ -57,7 +57,6 @@ def test_the_replay_gives_what_the_step_gives(budget, delay, fast):
     assert stream.runtime == ("onnxruntime" if fast else "torch")
 
 
-@pytest.mark.xfail(reason="records made in a frame with no spread depend on the offset")
 @pytest.mark.parametrize("delay", [0, 5])
 def test_each_stream_of_a_pool_gets_its_replay(delay):
     pool, names = StreamPool("regressor", 40), range(9)
