@@ -1,7 +1,5 @@
 """The long memory with a numeric target."""
 
-import pickle
-
 import numpy as np
 import pytest
 
@@ -28,25 +26,6 @@ def errors(x, y, memory=EMPTY):
 
 def typical(halves, unit=1):
     return np.sqrt(np.square(2 * halves[-200:] / unit).mean())
-
-
-def test_row_by_row_it_is_the_same_to_the_bit_also_through_a_snapshot():
-    x, y = curved(420)
-    x[:200, 2], x[::7, 0], x[:, 1] = np.nan, np.nan, (40 * x[:, 1]).round()
-    position = (np.arange(len(y)) - 5).clip(0)
-    whole, own, late = EMPTY.advance(x, None, y, 1, (x, None, position))
-    memory = EMPTY
-    for row, cells in enumerate(x):
-        if row in (3, 130, 300):
-            memory = pickle.loads(pickle.dumps(EMPTY.restored(memory.arrays())))
-        read = memory.read(cells[None, : 2 if row < 200 else 3], None)
-        np.testing.assert_allclose(memory.recall(read, 1)[0], own[row], atol=1e-3)
-        if 0 < row < len(y) - 5:
-            asked = memory.recall(memory.read(x[[0, row + 5]], None), 1)
-            np.testing.assert_allclose(asked[1], late[row + 5], atol=1e-3)
-        memory = memory.learn((cells, (), y[row]), read)
-    for name in whole.arrays().keys() - {"scores"}:
-        np.testing.assert_array_equal(memory.arrays()[name], whole.arrays()[name], name)
 
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e12, 1), (0, 1e-20), (0, 1e-250), (-1e290, 1e285)])

@@ -28,8 +28,10 @@ def plain_arithmetic() -> Iterator[None]:
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    # NumPy finds a maximum many times faster along the first axis than along a short last one.
-    weights = np.exp(logits - np.maximum.reduce(logits.T.copy()).T[..., None])
+    if logits.size < 64:
+        weights = np.exp(logits - np.maximum.reduce(logits, -1, keepdims=True))
+    else:  # NumPy finds a maximum many times faster along the first axis than along a short last one
+        weights = np.exp(logits - np.maximum.reduce(logits.T.copy()).T[..., None])
     return weights / np.add.reduce(weights, -1, keepdims=True)
 
 

@@ -25,6 +25,12 @@ class LongMemoryConfig:
     sparsity: float = 0.04  # an L1 penalty: rules tend to read few columns
     code_smoothness: float = 0.3  # the cost of a jump between the codes of neighbouring blocks
     recent_share: float = 0.3  # of a batch, drawn from the newest rows
+    fresh_share: float | None = None  # extra draws of the last two blocks, per usual draw
+    tolerance: float = 0.06  # overconfidence, as a share of the loss, that raises no decay
+    solves_rare: bool = False  # while a class is rare, the linear path is solved under a prior
+    spread_rows: int | None = (
+        None  # that share the work of a block's update, which answers after them; under 32
+    )
     momentum: float | None = None
     input_sparsity: float | None = None  # per unit of decay: a penalty on the norm of each input's weights
     # A numeric target needs many small steps to be precise, so it has these in the place of the above.

@@ -15,7 +15,6 @@ from tfmcache.models.long_memory.store import Store
 HORIZON = 16  # blocks
 FULL_GAIN = 0.1  # the share of a rival's loss, or errors, that must be saved to earn every step
 NEIGHBOUR_ROWS = 1024
-TOLERANCE = 0.06  # overconfidence, as a share of the loss, that raises no decay
 START_DECAY, DECAY_RATE = 0.1, 0.5
 LARGEST_SURPRISE = 0.5  # so that the block in which a drift falls counts like any other bad one
 
@@ -40,7 +39,7 @@ class Effort:
         losses = surprises[np.arange(rows), :, y].sum(0) + FLOOR
         guesses = np.array([answers[:, 0].argmax(1), *_simple_guesses(store, rows)])
         steps = self._steps(losses, (guesses != y).sum(1, np.float32), config)
-        overconfidence = (losses[0] - (answers * surprises)[:, 0].sum()) / self.losses[0] - TOLERANCE
+        overconfidence = (losses[0] - (answers * surprises)[:, 0].sum()) / self.losses[0] - config.tolerance
         change = np.exp(DECAY_RATE * overconfidence.clip(-LARGEST_SURPRISE, LARGEST_SURPRISE))
         self.decay = np.clip(self.decay * change, config.least_decay, config.most_decay)
         return steps, float(self.decay)
@@ -85,10 +84,9 @@ def _simple_guesses(store: Store, rows: int) -> list[np.ndarray]:
 
 
 def _nearest_labels(store: Store, rows: int) -> np.ndarray:
-    x, y = (
-        np.nan_to_num(store.x[:, -NEIGHBOUR_ROWS - rows :], posinf=0, neginf=0),
-        store.y[-NEIGHBOUR_ROWS - rows :],
-    )
+    newest = np.arange(max(len(store.y) - NEIGHBOUR_ROWS - rows, 0), len(store.y))
+    x, y = store.cells(newest), store.y[newest]
+    x[~np.isfinite(x)] = 0
     if len(y) == rows:
         return np.zeros(rows, y.dtype)
     x /= np.abs(x).mean(1, keepdims=True) + np.float32(1e-30)

@@ -5,7 +5,7 @@ block of rows has, so that one network holds several concepts, and the second is
 The gradients are written out, since autograd would more than double the cost of so small a step.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -19,7 +19,7 @@ LEARNER, SQUARES, AVERAGE = range(
 )  # the weights being trained, RMSprop's state, and the weights that answer
 SQUARES_RATE = 1e-3
 AVERAGE_RATES = {"first": 0.25, "second": 0.25, "output": 0.25, "linear": 0.1}  # per block
-AVERAGE_PERIOD, AVERAGE_STEPS = 4, 64  # with momentum the weights swing, so they are averaged by steps
+AVERAGE_PERIOD, AVERAGE_STEPS = 4, 64  # where the link averages by steps
 LOYALTY = 2.0  # nats in favour of the previous block's code
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # inputs, added logits, blocks, labels
@@ -112,7 +112,10 @@ class FastWeights:
         centres = (members @ codes + 1e-3 * codes[-1]) / (members.sum(1, keepdims=True) + 1e-3)
         return np.concatenate([codes[-1:], centres], dtype=np.float32)
 
-    def train(self, batches: Iterable[Batch], decay: float, config: LongMemoryConfig, link: Link) -> None:
+    def train(
+        self, batches: Iterable[Batch], decay: float, config: LongMemoryConfig, link: Link
+    ) -> Iterator[None]:
+        """Yields after each step. The arrays that it starts from stay as they are."""
         # All weights lie in one row, so that a step is a few calls. The layers become views of it.
         names = (*LAYERS, "codes")
         ends = np.cumsum([getattr(self, name)[0].size for name in names]).tolist()
@@ -161,10 +164,11 @@ class FastWeights:
                 first *= np.maximum(1 - limit / np.sqrt(np.einsum("iw,iw->i", first, first) + 1e-18), 0)[
                     :, None
                 ]
-            if config.momentum and steps % AVERAGE_PERIOD == 0:
+            if link.averages_steps and steps % AVERAGE_PERIOD == 0:
                 rate = AVERAGE_PERIOD / min(AVERAGE_STEPS, (steps + 2 * AVERAGE_PERIOD) / 3)
                 average[layers] += rate * (weights[layers] - average[layers])
-        for name in () if config.momentum else LAYERS:
+            yield
+        for name in () if link.averages_steps else LAYERS:
             layer, young = getattr(self, name), 1 / self.codes.shape[1]
             layer[AVERAGE] += max(AVERAGE_RATES[name], young) * (layer[LEARNER] - layer[AVERAGE])
         self.read_outs = self.read_outs_for(self.concepts(config.concepts))

@@ -10,6 +10,7 @@ OUTLIER = 4  # in spreads; an error pulls hardest at this size
 
 class Classes:
     timeless_weight = 0.25  # in the loss
+    averages_steps = False  # or blocks, for the weights that answer
 
     def errors(self, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The loss's gradient at the outputs (read-outs, rows, classes), for labels (rows,)."""
@@ -27,6 +28,7 @@ class Numbers:
     """There is one output where `Classes` has one a class. A target of NaN teaches nothing."""
 
     timeless_weight = 1.0
+    averages_steps = True
 
     def errors(self, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Each read-out has targets of its own: y is (read-outs, rows)."""

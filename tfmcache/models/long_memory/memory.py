@@ -7,22 +7,26 @@ so an interrupt cannot damage it.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tfmcache.models.long_memory.arrays import empty, grown, plain_arithmetic, softmax
 from tfmcache.models.long_memory.config import LongMemoryConfig
-from tfmcache.models.long_memory.learner import BLOCK_ROWS, LabelledRow, Learner
+from tfmcache.models.long_memory.learner import BLOCK_ROWS, LabelledRow, Learner, stack
+from tfmcache.models.long_memory.lesson import Lesson
 from tfmcache.models.long_memory.number_learner import NumberLearner
 from tfmcache.models.long_memory.tallies import Tokens
-from tfmcache.models.schedule import blocks, next_refresh
+from tfmcache.models.schedule import next_refresh
 
 EXPERTS = ["concept", "timeless", "linear", "tallies"]
 FACTS = ["size", "concept_gain", "timeless_gain", "lead", "decay"]  # what a short record cannot tell
 SCORE_FLOOR = 0.02
 TIMELESS = -3  # among what `read` gives
+IDLE_ROWS = 2  # that start a block and do none of a lesson, since the network refreshes then
+MOST_SPREAD = 31  # rows, so that a lesson ends before the next refresh
 NO_RUN, DOUBT_FLOOR = 30.0, 1e-6
 
 
@@ -42,7 +46,8 @@ class _Fields(NamedTuple):
     doubt: float = NO_RUN
     last_label: int = -1
     facts: np.ndarray = empty(len(FACTS))
-    pending: tuple[LabelledRow, ...] = ()  # since the last refresh
+    pending: tuple[LabelledRow, ...] = ()  # that the learner has yet to get
+    lesson: Lesson | None = None  # the work so far on those of them that ended a block
 
 
 class LongMemory(_Fields):
@@ -57,26 +62,27 @@ class LongMemory(_Fields):
 
     def read(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
         """The costly part of `recall` and `learn`, for float64 x (rows, columns), each as the next row."""
-        return self._read(x, tokens, (), np.zeros(len(x), int))
+        return self._read(x, tokens, (), None)
 
+    @np.errstate(all="ignore")
     def _read(
-        self, x: np.ndarray, tokens: Tokens, rows: tuple[LabelledRow, ...], after: np.ndarray
+        self, x: np.ndarray, tokens: Tokens, rows: tuple[LabelledRow, ...], after: np.ndarray | None
     ) -> np.ndarray:
-        """Each of x follows as many of these further rows as `after` says."""
-        if not len(self.learner.store.y):
+        """Each of x follows as many of these further rows as `after` says, or else all of them."""
+        learner, since = self.learner, self.pending + rows
+        if not len(learner.store.y):
             return empty(len(x), 1, 0)
-        with np.errstate(all="ignore") if len(x) == 1 else plain_arithmetic():  # one row gets no threads
-            return self.learner.read(x, tokens, self.pending + rows, len(self.pending) + after)
+        if len(x) == 1 and after is None:  # one row gets no threads
+            return learner.read(x, tokens, since, None)
+        with plain_arithmetic():
+            return learner.read(x, tokens, since, None if after is None else len(self.pending) + after)
 
     def recall(self, read: np.ndarray, classes: int) -> np.ndarray:
         """(rows, width of `recalled_parts`). An expert answers with zeros until it has a basis."""
         return self._answers(read, self.scores[None], self.learned[None], self.doubt, classes)
 
     def learn(self, row: LabelledRow, read: np.ndarray) -> Self:
-        scores, doubt = (
-            self.scores * self._kept + self._fits(read[:, : len(self.scores)], np.array(row[2:]))[0],
-            NO_RUN,
-        )
+        scores, doubt = self.scores * self._kept + self._fits(read[0, : len(self.scores)], row[2]), NO_RUN
         if self.doubt < NO_RUN:
             doubt = self._doubts(read, np.array(row[2:]), self.doubt, self.last_label)[-1]
         return self._with((row,), scores, doubt)
@@ -95,7 +101,8 @@ class LongMemory(_Fields):
         """
         asked, asked_tokens, position = queries or (x[:0], None, y[:0])
         memory, own, others = self, [self.recall(empty(0, 1, 0), classes)], []
-        for block, _ in blocks(self.written, len(y)):
+        while (start := memory.written - self.written) < len(y):
+            block = slice(start, min(memory._next_stop - self.written, len(y)))
             labels, block_tokens = y[block], _part(tokens, block)
             each = [()] * len(labels) if block_tokens is None else block_tokens
             rows = tuple(zip(x[block].copy(), each, labels.tolist(), strict=True))
@@ -117,6 +124,7 @@ class LongMemory(_Fields):
     def _kept(self) -> float:
         return 1 - 1 / self.config.concept_horizon
 
+    @np.errstate(all="ignore")
     def _answers(
         self,
         read: np.ndarray,
@@ -132,8 +140,7 @@ class LongMemory(_Fields):
         answers[:, -1, : learned.shape[1]] = learned
         answers[:, -1 - min(read.shape[1], 3) : -1, :known] = read[:, -3:]
         if scores.size and known:
-            with np.errstate(all="ignore"):
-                answers[:, :1, :known] = softmax(scores)[:, None] @ read[:, :-3]
+            answers[:, :1, :known] = softmax(scores)[:, None] @ read[:, :-3]
         return recalled
 
     def _learned(self, y: np.ndarray, classes: int) -> np.ndarray:
@@ -141,9 +148,11 @@ class LongMemory(_Fields):
         flags = [grown(self.learned, classes)[None], np.eye(classes, dtype=np.float32)[y]]
         return np.maximum.accumulate(np.concatenate(flags))
 
-    def _fits(self, read: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """What each row adds to each concept's score."""
-        return np.log(self.learner.hits(read, y) + SCORE_FLOOR)
+    def _fits(self, read: np.ndarray, y: Any) -> np.ndarray:
+        """What a row, or each of several, adds to each concept's score."""
+        if read.ndim == 2:
+            return np.log(grown(read, y + 1)[:, y] + SCORE_FLOOR)
+        return np.log(grown(read, int(y.max()) + 1)[np.arange(len(y)), :, y] + SCORE_FLOOR)
 
     def _scores(self, read: np.ndarray, y: np.ndarray, start: np.ndarray) -> np.ndarray:
         """The concepts' scores before each row and after the last, (rows + 1, concepts)."""
@@ -160,27 +169,61 @@ class LongMemory(_Fields):
             doubts[0], doubts[1:] = start, np.where(y == last_label, against, NO_RUN)
         return np.maximum.accumulate(doubts)
 
-    def _with(self, rows: tuple[LabelledRow, ...], scores: np.ndarray, doubt: float) -> Self:
-        """The memory after rows that go no further than the next refresh."""
-        config, budget, learner, written, *_, facts, pending = self
-        learned, last_label = self._noted(rows)
-        is_due, written = next_refresh(written) == written + len(rows), written + len(rows)
-        pending = pending + rows if budget else ()
-        if is_due and budget:
-            with plain_arithmetic():
-                learner = learner.taught(
-                    *_stack(pending, len(learner.store.x)), written, budget, self._settings
-                )
-                if written % BLOCK_ROWS == 0 and learner.weights.read_outs.size:
-                    read, y = learner.newest(learner.weights.read_outs)
-                    taught = self._replace(learner=learner)
-                    scores = taught._scores(read, y, empty(config.concepts))[-1]
-                    doubt = taught._doubts(read, y, 0, y[0])[-1]
-            size = np.log1p(len(learner.store.y) / BLOCK_ROWS) / 3
-            facts, pending = np.array([size, *learner.effort.report], np.float32), ()
-        return type(self)(
-            config, budget, learner, written, learned, scores, doubt, last_label, facts, pending
+    @property
+    def _spread(self) -> int:
+        return min(self.config.spread_rows or 0, MOST_SPREAD)
+
+    @property
+    def _next_stop(self) -> int:
+        """The row count at the next refresh, or at the end of the lesson that is under way."""
+        into_block = self.written % BLOCK_ROWS
+        return (
+            self.written - into_block + self._spread
+            if len(self.pending) > into_block
+            else next_refresh(self.written)
         )
+
+    def _with(self, rows: tuple[LabelledRow, ...], scores: np.ndarray, doubt: float) -> Self:
+        """The memory after rows that go no further than the next stop."""
+        config, budget, learner, written, _, _, _, _, facts, pending, lesson = self
+        (learned, last_label), pending = self._noted(rows), pending + rows if budget else ()
+        written += len(rows)
+        is_due, later = budget and written == self._next_stop, written % BLOCK_ROWS
+        if len(pending) <= later:  # no block has ended
+            later = 0
+        elif (is_due := later == self._spread) or later >= IDLE_ROWS:
+            lesson = lesson or self._lesson(pending[: len(pending) - later], written - later)
+            lesson.work(to_the_end=False)
+        new = tuple.__new__(
+            type(self),
+            (config, budget, learner, written, learned, scores, doubt, last_label, facts, pending, lesson),
+        )
+        return new._taught(later) if is_due else new
+
+    def _lesson(self, rows: tuple[LabelledRow, ...], written: int) -> Lesson:
+        return Lesson(partial(self.learner.lesson, rows, written, self.budget, self._settings))
+
+    def _taught(self, later: int) -> Self:
+        """With a learner that has all pending rows but the `later` last."""
+        learner = (self.lesson or self._lesson(self.pending, self.written)).work(to_the_end=True)
+        assert learner is not None
+        facts = np.array(
+            [np.log1p(len(learner.store.y) / BLOCK_ROWS) / 3, *learner.effort.report], np.float32
+        )
+        new = self._replace(learner=learner, facts=facts, pending=(), lesson=None)
+        pending, scores, doubt = self.pending[len(self.pending) - later :], self.scores, self.doubt
+        if self.written % BLOCK_ROWS == later and learner.weights.read_outs.size:  # the concepts are new
+            with plain_arithmetic():
+                read, y = learner.newest(learner.weights.read_outs)
+                if later:
+                    x, tokens, labels = stack(pending, 0)
+                    read = np.concatenate([read, learner.read(x, tokens, pending, np.arange(later))])
+                    y = np.concatenate([y, labels])
+                scores, doubt = (
+                    new._scores(read, y, empty(self.config.concepts))[-1],
+                    new._doubts(read, y, 0, y[0])[-1],
+                )
+        return new._replace(pending=pending, scores=scores, doubt=doubt)
 
     def _noted(self, rows: tuple[LabelledRow, ...]) -> tuple[np.ndarray, int]:
         """`learned` and `last_label` after these rows."""
@@ -204,7 +247,7 @@ class LongMemory(_Fields):
     def relearned(self, old: "LongMemory", but_last: int) -> Self:
         """This empty memory after another's stored rows, whose cells have the precision of float32."""
         store = old.learner.store
-        x, _, y = _stack(old.pending, len(store.x))
+        x, _, y = stack(old.pending, len(store.x))
         x = np.concatenate([grown(store.x.T + store.origin, x.shape[1], fill=np.nan), x])[:-but_last]
         y = np.concatenate([store.y, y])[:-but_last]
         return self.advance(x, None, y, len(old.learned))[0] if self.budget and len(y) else self
@@ -224,7 +267,7 @@ class LongMemory(_Fields):
             name: np.asarray(getattr(self, name))
             for name in ("written", "learned", "scores", "doubt", "last_label", "facts")
         }
-        x, tokens, y = _stack(self.pending, 0)
+        x, tokens, y = stack(self.pending, 0)
         counts, flat = [len(row) for row in tokens], [token for row in tokens for token in row]
         pending = {"x": x, "y": y, "counts": np.array(counts, np.int64), "tokens": np.array(flat, np.int64)}
         return own | pending | self.learner.arrays()
@@ -248,6 +291,7 @@ class NumberMemory(LongMemory):
 
     __slots__ = ()
 
+    @np.errstate(all="ignore")
     def _answers(self, read: np.ndarray, scores: np.ndarray, *_: Any) -> np.ndarray:  # type: ignore[override]
         """In float64: each expert's estimate, or NaN until it has a basis, and the facts."""
         recalled = np.full((len(read), len(EXPERTS) + len(FACTS)), np.nan)
@@ -255,13 +299,15 @@ class NumberMemory(LongMemory):
         if read.size:
             recalled[:, 0], recalled[:, 1 : len(EXPERTS)] = read[:, 0, 0], read[:, -3:, 0]
             if scores.size:  # around one concept, since the weights' rounding must not meet an offset
-                with np.errstate(all="ignore"):
-                    recalled[:, 0] += (softmax(scores) * (read[:, :-3, 0] - read[:, :1, 0])).sum(1)
+                recalled[:, 0] += (softmax(scores) * (read[:, :-3, 0] - read[:, :1, 0])).sum(1)
         return recalled
 
-    def _fits(self, read: np.ndarray, y: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return super()._fits(read, y) if read.size else empty(len(y), 0)
+    @np.errstate(all="ignore")
+    def _fits(self, read: np.ndarray, y: Any) -> np.ndarray:
+        if not read.size:
+            return empty(*read.shape[:-1])
+        errors = (read[..., 0].T - y).T / self.learner.usual_error  # type: ignore[attr-defined]
+        return np.log(np.exp(np.fmin(errors * errors, 100) / -2) + SCORE_FLOOR, dtype=np.float32)
 
     def _learned(self, y: np.ndarray, classes: int) -> np.ndarray:
         return empty(len(y) + 1, 0)
@@ -279,14 +325,3 @@ class NumberMemory(LongMemory):
 
 def _part(tokens: Tokens, rows: slice) -> Tokens:
     return None if tokens is None else tokens[rows]
-
-
-def _stack(rows: Sequence[LabelledRow], columns: int) -> tuple[np.ndarray, list[Sequence[int]], np.ndarray]:
-    """Beyond `columns`, x ends at the last column that has a value, since callers pad rows differently."""
-    x = np.full((len(rows), max([columns, *(len(cells) for cells, _, _ in rows)])), np.nan)
-    for target, (cells, _, _) in zip(x, rows, strict=True):
-        target[: len(cells)] = cells
-    x[np.isinf(x)] = np.nan
-    width = max(columns, np.flatnonzero(~np.isnan(x).all(0)).max(initial=-1) + 1)
-    labels = np.array([label for _, _, label in rows], None if rows else np.int64)
-    return np.ascontiguousarray(x[:, :width]), [tokens for _, tokens, _ in rows], labels

@@ -52,10 +52,10 @@ class NumberLearner(Learner):
         self.scales, self.ramps, self.design = Scales(), Ramps(), Design()
 
     def read(
-        self, x: np.ndarray, tokens: Tokens, since: Sequence[LabelledRow], after: np.ndarray
+        self, x: np.ndarray, tokens: Tokens, since: Sequence[LabelledRow], after: np.ndarray | None
     ) -> np.ndarray:
         """Estimates (rows, concepts + 3, 1), with one concept before the first full block."""
-        store = self.store
+        store, after = self.store, np.full(len(x), len(since)) if after is None else after
         earlier = np.concatenate([store.y[-LAGS[-1] :], [y for _, _, y in since]])
         earlier = earlier.take(len(earlier) - len(since) + after - LAGS[:, None], mode="clip")
         cells = store.shift(x)
@@ -66,9 +66,9 @@ class NumberLearner(Learner):
         scaled = self.scales.cells(self._columns(cells, previous, earlier, tallied))
         return self._estimates(cells, scaled, tallied, self.weights.read_outs)
 
-    def hits(self, read: np.ndarray, y: np.ndarray) -> np.ndarray:
-        spread = self.scales.frame[1] * (float(self.effort.losses[0]) / BLOCK_ROWS) ** 0.5
-        return np.exp(-np.fmin(np.square((read[..., 0] - y[:, None]) / spread), 100) / 2).astype(np.float32)
+    @property
+    def usual_error(self) -> float:
+        return self.scales.frame[1] * (float(self.effort.losses[0]) / BLOCK_ROWS) ** 0.5
 
     def newest(self, read_outs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = np.arange(len(self.store.y))[-BLOCK_ROWS:]
@@ -93,14 +93,17 @@ class NumberLearner(Learner):
         return np.concatenate([earlier, earlier[:1] - earlier[1:2], tallied.T, cells, changes[::-1]])
 
     def _stored_columns(self, rows: np.ndarray) -> np.ndarray:
-        x, y = self.store.x, self.store.y
-        previous, earlier = x.take(rows - 1, 1, mode="clip"), y.take(rows - LAGS[:, None], mode="clip")
-        return self._columns(x.take(rows, 1), previous, earlier, self.store.tallied[rows])
+        store = self.store
+        previous, earlier = (
+            store.cells(np.maximum(rows - 1, 0)),
+            store.y.take(rows - LAGS[:, None], mode="clip"),
+        )
+        return self._columns(store.cells(rows), previous, earlier, store.tallied[rows])
 
     def _scaled(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """These stored rows' cells, scaled columns and scaled targets."""
         scaled = self.scales.cells(self._stored_columns(rows))
-        return self.store.x.take(rows, 1), scaled, self.scales.target(self.store.y[rows])
+        return self.store.cells(rows), scaled, self.scales.target(self.store.y[rows])
 
     def _lines(self, scaled: np.ndarray) -> np.ndarray:
         return self.design.slopes[:, :1] + self.design.slopes[:, 1:] @ scaled
@@ -126,12 +129,13 @@ class NumberLearner(Learner):
         written: int,
         budget: int,
         config: LongMemoryConfig,
-    ) -> None:
+    ) -> Iterator[None]:
         store, scales = self.store, self.scales
         tallied = self.tallies.learn(
             x, tokens, np.nan_to_num(scales.target(y := y.astype(np.float64))), config
         )
         store.add(x, y, tallied, budget, config.store_megabytes)
+        yield
         # Few rows enter or leave this sample at a time, so the scales and ramps move slowly.
         rows = np.arange(len(store.y))
         drawn = (rows + written - len(rows)).astype(np.uint32) * np.uint32(
@@ -144,9 +148,10 @@ class NumberLearner(Learner):
             self._review(written, config)
             self.weights.make_room(len(self.design.order), 1, config)
         self.ramps.follow(scales.cells(columns))
+        yield
         self._solve(rows[-RECENT_ROWS:], written)
         if trains:
-            self._train(written, config)
+            yield from self._train(written, config)
 
     def _review_inputs(self, sample: np.ndarray, config: LongMemoryConfig) -> None:
         design, indicators, ramps = self.design, self.indicators, self.ramps

@@ -6,16 +6,46 @@ from tfmcache.models.long_memory.arrays import empty, grown
 from tfmcache.models.long_memory.config import LongMemoryConfig
 
 ORIGIN_ROWS = 128  # whose medians are the origin, so that no wild first value sets it
+SPARE_SHARE = 1 / 16
 RECENT_ROWS, FRESH_ROWS = 2048, 256
 
 
+class Shelf:
+    """Rows (rows, columns) with room for more, so that adding a block seldom copies the others.
+
+    Stores share it. Only one whose rows end at `filled` may add to it, so none sees its rows change.
+    """
+
+    def __init__(self, rows: np.ndarray, spare: int) -> None:
+        self.rows, self.filled = np.empty((len(rows) + spare, rows.shape[1]), rows.dtype), len(rows)
+        self.rows[: len(rows)] = rows
+
+
 class Store:
+    shelf: tuple[Shelf, int] | None = None  # where x lies, and where it ends there
+
     def __init__(self, target: type = np.uint8, tallied: type = np.int8) -> None:
         self.origin = empty(0, dtype=np.float64)  # per column, so that float32 resolves a timestamp
         self.x = empty(0, 0, dtype=np.float64)  # (columns, rows); float32 once the origin is settled
         self.y = empty(0, dtype=target)
         # What the tallies said when each row arrived. Later they hold its label, and would give it away.
         self.tallied = empty(0, 0, dtype=tallied)  # (rows, classes)
+
+    def __getstate__(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in vars(self).items() if name != "shelf"}
+
+    def __copy__(self) -> "Store":
+        twin = Store()
+        twin.__dict__ = dict(vars(self))
+        return twin
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.shelf[0].rows.nbytes - self.x.nbytes if self.shelf else 0
+
+    def cells(self, rows: np.ndarray) -> np.ndarray:
+        """(columns, rows), laid out alike however x is."""
+        return np.ascontiguousarray(self.x.T[rows].T)
 
     def shift(self, x: np.ndarray) -> np.ndarray:
         """Raw rows (rows, any width) as they are stored, (columns, rows)."""
@@ -34,12 +64,28 @@ class Store:
             budget, int(megabytes * 1e6) // (4 * columns + classes * self.tallied.itemsize + self.y.itemsize)
         )
         kept = slice(max(len(self.y) + len(y) - room, 0), None)
-        self.x = np.concatenate([grown(self.x, columns, 0, np.nan)[:, kept], self.shift(x)], 1)
         self.y = np.concatenate([self.y[kept], y.astype(self.y.dtype)])
-        self.x = self.x[:, -len(self.y) :]  # the young rows came again, even those that have no room
+        self._shelve(self.shift(x).T)
         self.tallied = np.concatenate(
             [grown(self.tallied, classes)[kept], tallied.astype(self.tallied.dtype)]
         )
+
+    def _shelve(self, rows: np.ndarray) -> None:
+        """Afterwards x has as many rows as y."""
+        shelf, end = self.shelf or (None, 0)
+        if (
+            not shelf
+            or shelf.filled != end
+            or shelf.rows[end : end + len(rows)].shape != rows.shape
+            or shelf.rows.dtype != rows.dtype
+        ):
+            shelf = Shelf(
+                grown(self.x, rows.shape[1], 0, np.nan).T, len(rows) + int(len(self.y) * SPARE_SHARE)
+            )
+            end = shelf.filled
+        shelf.filled = end + len(rows)
+        shelf.rows[end : shelf.filled] = rows
+        self.x, self.shelf = shelf.rows[shelf.filled - len(self.y) : shelf.filled].T, (shelf, shelf.filled)
 
     def draw(
         self,

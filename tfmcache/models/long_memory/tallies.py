@@ -32,19 +32,31 @@ class Tallies:
         self.weights, self.precision = np.zeros(0), np.zeros((0, 0))  # of each slot's evidence
 
     def read(self, x: np.ndarray, tokens: Tokens) -> np.ndarray:
-        """Logits (rows, classes): the classes' shares, and what the rows' tokens add."""
+        """What the rows' tokens add to the logits, (rows, classes)."""
         if not len(self.slots):
-            return self.log_shares[None].repeat(len(x), 0)
-        return self.log_shares + self.weights.astype(np.float32) @ self._evidence(x, tokens)
+            return empty(len(x), len(self.log_shares))
+        return self.weights.astype(np.float32) @ self._evidence(x, tokens)
 
-    def learn(self, x: np.ndarray, tokens: Tokens, y: np.ndarray, config: LongMemoryConfig) -> np.ndarray:
-        """Returns what these rows' tokens added to the logits before they were counted."""
+    def learn(
+        self,
+        x: np.ndarray,
+        tokens: Tokens,
+        y: np.ndarray,
+        config: LongMemoryConfig,
+        known: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Returns what these rows' tokens added to the logits before they were counted.
+
+        With `known` logits (rows, classes), tokens are weighed by what they add to those.
+        """
         shares = self._shares(y)
         logits = empty(len(y), len(self.log_shares))
         if len(self.slots):
             evidence = self._evidence(x, tokens)
             logits = self.weights.astype(np.float32) @ evidence
-            self._weigh(evidence, y)
+            self._weigh(
+                evidence, y, self.log_shares + (0 if known is None else grown(known, logits.shape[1]))
+            )
         self._count(x, tokens, shares, config)
         self._choose_slots()
         self.widen(0)
@@ -78,12 +90,12 @@ class Tallies:
             sums /= np.sqrt(np.bincount(cell, minlength=len(sums)).clip(1))[:, None, None]
         return sums.reshape(len(x), -1, len(self.log_shares))
 
-    def _weigh(self, evidence: np.ndarray, y: np.ndarray) -> None:
+    def _weigh(self, evidence: np.ndarray, y: np.ndarray, known: np.ndarray) -> None:
         """An online Newton step: fit these rows, and stay near what earlier rows settled."""
         features = evidence.astype(np.float64)  # (rows, weights, classes)
         prior, weights = self._prior(len(y)), self.weights
         for _ in range(NEWTON_STEPS):
-            probabilities = softmax(self.log_shares + weights @ features)[:, None]
+            probabilities = softmax(known + weights @ features)[:, None]
             centred = features - (features * probabilities).sum(-1, keepdims=True)
             precision = prior + np.tensordot(centred * probabilities, centred, ([0, 2], [0, 2]))
             descent = centred[np.arange(len(y)), :, y].sum(0) - prior @ (weights - self.weights)
@@ -165,7 +177,7 @@ class MeanTallies(Tallies):
         """How far each token's mean lies from the mean of all, shrunk."""
         return TALLY_REACH * np.diff(counts - expected) / (counts.sum(-1, keepdims=True) + PSEUDO_COUNTS)
 
-    def _weigh(self, evidence: np.ndarray, y: np.ndarray) -> None:
+    def _weigh(self, evidence: np.ndarray, y: np.ndarray, known: np.ndarray) -> None:
         features = evidence[..., 0].astype(np.float64)
         self.precision = self._prior(len(y)) + features.T @ features
         errors = (y - y.mean()).clip(-TALLY_REACH, TALLY_REACH) - features @ self.weights
