@@ -5,6 +5,7 @@ streams: [bike, california_housing, elevators, fried, kings_county, metrotraffic
 options:
   fimtdd: {regression_tree: false}
   knn: {k: 3}
+  soknl: {k_value: 100}
   river_arf_regressor: {max_features: 0.6, aggregation_method: mean}  # as in MOA, and better than River's own
   river_tree: {leaf_prediction: adaptive}
   river_rules: {pred_type: adaptive}
@@ -12,10 +13,11 @@ vary:
   last_target: [false, true]
   regression_tree: [false, true]
   k: [3, 10]
+  k_value: [20, 100]
   leaf_prediction: [adaptive, mean]
   pred_type: [adaptive, mean]
 reports:
-  regression: {kind: pivot, metric: r2}
+  regression: {kind: pivot, metric: r2, best_of: [regression_tree, k, k_value, leaf_prediction, pred_type]}
   regression_coverage: {kind: pivot, metric: coverage}
   regression_width: {kind: pivot, metric: width}
   regression_time: {kind: pivot, metric: cpu_ms_per_row}

@@ -41,6 +41,7 @@ def test_seeds_are_averaged_and_other_axes_are_not():
         "a, delay 0": "0.85 ± 0.07",
         "a, delay 100": "0.60 ± 0.00",
     }
+    assert tables.pivot(table, "accuracy", digits=2, best_of=["delay"])["s"].to_dict() == {"a": "0.85 ± 0.07"}
 
 
 def test_no_mean_is_given_over_missing_streams():

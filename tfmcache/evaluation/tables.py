@@ -53,8 +53,13 @@ def _wide(rows: pd.DataFrame, columns: str, statistic: str = "mean") -> pd.DataF
     return wide.reindex(index=rows.series.unique(), columns=rows[columns].dropna().unique()).rename_axis("")
 
 
-def pivot(table: pd.DataFrame, metric: str, columns: str = "stream", digits: int = 3) -> pd.DataFrame:
+def pivot(
+    table: pd.DataFrame, metric: str, columns: str = "stream", digits: int = 3, best_of: Sequence[str] = ()
+) -> pd.DataFrame:
     """One metric across an axis, as mean ± deviation over seeds; across streams, with their mean."""
+    if best_of:  # the highest value over these axes, in hindsight
+        others = [name for name in table if name not in (*best_of, "value")]
+        table = table.groupby(others, dropna=False, sort=False).value.max().reset_index()
     rows = select(table, [metric], [columns])
     mean, deviation = _wide(rows, columns), _wide(rows, columns, "std")
     if columns == "stream" and mean.shape[1] > 1:

@@ -99,7 +99,10 @@ LEARNERS = {
     "evoautoml": _builtin("EvoAutoML", "libraries:AutoML", model="EvolutionaryBaggingClassifier"),
     "oaml": _builtin("OAML", "libraries:AutoML", model="OAMLClassifier"),
     "arf_regressor": _regressor("CapyMOA's forest (ARF)", "capymoa.regressor:AdaptiveRandomForestRegressor"),
-    "soknl": _regressor("CapyMOA's SOKNL", "capymoa.regressor:SOKNL"),
+    # SOKNL tunes its k on the target of the row that it is asked about, and breaks down without it.
+    "soknl": _regressor(
+        "CapyMOA's SOKNL", "capymoa.regressor:SOKNL", disable_self_optimising=True, k_value=100
+    ),
     "sgbr": _regressor("CapyMOA's boosting", "capymoa.regressor:StreamingGradientBoostedRegression"),
     "fimtdd": _regressor("CapyMOA's FIMT-DD", "capymoa.regressor:FIMTDD"),
     "knn": _regressor("CapyMOA's kNN", "capymoa.regressor:KNNRegressor"),
