@@ -167,7 +167,8 @@ class Learner:
     def nbytes(self) -> int:
         """With the store's spare rows, and a reader."""
         made = self.weights.first[AVERAGE].nbytes + self.store.spare_bytes
-        return made + sum(array.nbytes for array in self.arrays().values())
+        parts = self.__getstate__().values()
+        return made + sum([array.nbytes for part in parts for array in part.__getstate__().values()])
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {

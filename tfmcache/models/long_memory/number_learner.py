@@ -26,8 +26,9 @@ from tfmcache.models.long_memory.tallies import MeanTallies, Tokens
 LAGS = np.arange(1, 7)
 TALLIED = len(LAGS) + 1
 CHANGED_COLUMNS, CHANGE_SCALE = 64, 0.3
-SAMPLE_ROWS = 1024
-CHUNK_STEPS = 8  # whose inputs are made at once, and used twice
+SAMPLE_ROWS, GOLDEN = 1024, 2654435769  # multiples of the latter spread evenly over 32 bits
+PASS_ROWS = 250  # whose inputs fit in the processor's cache
+CHUNK_STEPS = 8  # whose inputs are kept and used twice
 
 
 class Design:
@@ -109,17 +110,14 @@ class NumberLearner(Learner):
         return self.design.slopes[:, :1] + self.design.slopes[:, 1:] @ scaled
 
     def _inputs(self, cells: np.ndarray, scaled: np.ndarray) -> np.ndarray:
-        """(rows, inputs), before their gains. The first is constant."""
-        parts = [np.ones_like(scaled[:1]), self.indicators(cells).T, self.ramps(scaled)]
-        return np.concatenate(parts).take(self.design.order, 0).T
+        """(inputs, rows), before their gains. One is constant, and so tells the two views of a row apart."""
+        parts = [np.ones((1, cells.shape[1]), np.float32), self.indicators(cells).T, self.ramps(scaled)]
+        return np.concatenate(parts).take(self.design.order, 0)
 
     def _both(self, cells: np.ndarray, scaled: np.ndarray) -> np.ndarray:
         """(2 * rows, inputs): the rows as `concept` sees them, then as `timeless` does."""
-        return (
-            (self._inputs(cells, scaled).T[:, None] * self.design.gains.T[..., None])
-            .reshape(len(self.design.order), -1)
-            .T
-        )
+        both = self._inputs(cells, scaled)[:, None] * self.design.gains.T[..., None]
+        return both.reshape(len(both), -1).T
 
     def _learn(
         self,
@@ -131,18 +129,15 @@ class NumberLearner(Learner):
         config: LongMemoryConfig,
     ) -> Iterator[None]:
         store, scales = self.store, self.scales
-        tallied = self.tallies.learn(
-            x, tokens, np.nan_to_num(scales.target(y := y.astype(np.float64))), config
-        )
+        y = y.astype(np.float64)
+        tallied = self.tallies.learn(x, tokens, np.nan_to_num(scales.target(y)), config)
         store.add(x, y, tallied, budget, config.store_megabytes)
         yield
         # Few rows enter or leave this sample at a time, so the scales and ramps move slowly.
         rows = np.arange(len(store.y))
-        drawn = (rows + written - len(rows)).astype(np.uint32) * np.uint32(
-            2654435769
-        ) < 2**32 * SAMPLE_ROWS / len(rows)
-        drawn[-BLOCK_ROWS:] = True
-        scales.follow_target(store.y, sample := np.flatnonzero(drawn))
+        lots = (rows + written - len(rows)).astype(np.uint32) * np.uint32(GOLDEN) / 2**32
+        sample = rows[(lots * len(rows) < SAMPLE_ROWS) | (rows >= len(rows) - BLOCK_ROWS)]
+        scales.follow_target(store.y, sample)
         scales.follow_cells(columns := self._stored_columns(sample))
         if trains := self._trains(written):
             self._review(written, config)
@@ -178,7 +173,8 @@ class NumberLearner(Learner):
         deep = empty(2, len(rows))
         if weights.steps:
             blocks = (len(self.store.y) - 2 - (written - 1) % BLOCK_ROWS - rows) // BLOCK_ROWS
-            deep = weights.own_outputs(self._both(cells, scaled), blocks)
+            for part in (slice(start, start + PASS_ROWS) for start in range(0, len(rows), PASS_ROWS)):
+                deep[:, part] = weights.own_outputs(self._both(cells[:, part], scaled[:, part]), blocks[part])
         slopes, units = np.zeros((3, 1 + len(scaled))), np.zeros(2)
         for which, used in enumerate([np.arange(len(scaled)), np.arange(TALLIED, TALLIED + 1 + len(cells))]):
             (line, net), units[which] = ridge(scaled[used][:, known], np.stack([y, deep[which]])[:, known])
@@ -195,7 +191,7 @@ class NumberLearner(Learner):
 
     def _stored(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         inputs, residuals = self._residuals(rows % len(self.store.y))
-        return inputs * self.design.gains[0], empty(len(rows), 1), residuals[0]
+        return inputs.T * self.design.gains[0], empty(len(rows), 1), residuals[0]
 
     def _judge(self, answers: np.ndarray, config: LongMemoryConfig) -> tuple[int, float]:
         return self.effort.judge_in_units(answers[..., 0], self.store, self.scales.frame[1], config)
@@ -210,15 +206,12 @@ class NumberLearner(Learner):
             empty(config.batch, 1),
         )
         turns = (np.arange(config.batch) + np.arange(2)[:, None]) % 2
-        gains, is_taught = self.design.gains[turns], turns[:, None] == np.arange(3)[:, None]
+        gains = np.ascontiguousarray(self.design.gains[turns].swapaxes(1, 2))  # (turns, inputs, rows)
         for start in range(0, len(drawn), CHUNK_STEPS):
-            chunk = drawn[start : start + CHUNK_STEPS]
-            inputs, residuals = self._residuals(chunk.ravel())
-            inputs, residuals = (
-                np.ascontiguousarray(inputs).reshape(*chunk.shape, -1),
-                residuals[[0, 1, 0]].reshape(3, *chunk.shape),
-            )
-            for turn in range(2):
-                for step, rows in enumerate(chunk):
-                    y = np.where(is_taught[turn], residuals[:, step], np.nan)
-                    yield inputs[step] * gains[turn], added, self._blocks(rows), y
+            chunk = [
+                (self._blocks(rows), *self._residuals(rows)) for rows in drawn[start : start + CHUNK_STEPS]
+            ]
+            for turn, gain in zip(turns, gains, strict=True):
+                is_taught = turn == np.arange(3)[:, None]  # never the linear path, which is solved
+                for blocks, inputs, residuals in chunk:
+                    yield (inputs * gain).T, added, blocks, np.where(is_taught, residuals[[0, 1, 0]], np.nan)
