@@ -37,6 +37,7 @@ class LongMemoryConfig:
     number_width: int = 64
     number_batch: int = 128
     number_steps: int = 64
+    number_old_share: float = 0.3  # of those steps, once the stream is long and while it does not drift
     number_decay: float = 1.0
 
     @property

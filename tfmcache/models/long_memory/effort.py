@@ -57,11 +57,11 @@ class Effort:
 class NumberEffort(Effort):
     LARGEST_ERROR = 10  # in units
     DECAY_ROWS = (512, 8192)  # between these, the decay falls as the rows grow
-    FRESH, SURPRISE, SURPRISED_FRESH = 0.1, 1.2, 2.0  # a loss that many times the usual one shows a drift
+    SURPRISE, FADING = 1.2, 0.5  # a loss that many times the usual one shows a drift; per block
 
     def __init__(self) -> None:
         super().__init__()
-        self.fresh = np.zeros(())  # extra draws of the newest rows, per usual draw
+        self.surprise = np.zeros(())  # from 0 to 1
 
     def judge_in_units(
         self, answers: np.ndarray, store: Store, unit: float, config: LongMemoryConfig
@@ -71,7 +71,7 @@ class NumberEffort(Effort):
         squares = np.square((guesses - store.y[-len(answers) :]) / (unit or 1))
         losses = np.fmin(squares, self.LARGEST_ERROR**2).sum(1, np.float32) + FLOOR
         surprise = np.clip(losses[0] / (self.losses[0] or np.inf) - self.SURPRISE, 0, 1)
-        self.fresh = np.array(self.FRESH + self.SURPRISED_FRESH * surprise)
+        self.surprise = np.array(max(float(surprise), self.FADING * float(self.surprise)))
         self.decay = np.array(
             config.most_decay * self.DECAY_ROWS[0] / np.clip(len(store.y), *self.DECAY_ROWS)
         )

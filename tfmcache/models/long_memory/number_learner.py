@@ -28,6 +28,8 @@ TALLIED = len(LAGS) + 1
 CHANGED_COLUMNS, CHANGE_SCALE = 64, 0.3
 SAMPLE_ROWS, GOLDEN = 1024, 2654435769  # multiples of the latter spread evenly over 32 bits
 PASS_ROWS = 250  # whose inputs fit in the processor's cache
+YOUNG_ROWS = 1280  # beyond, steps buy little unless there is a drift
+FRESH, SURPRISED_FRESH = 0.1, 2.0  # extra draws of the newest rows, per usual draw
 CHUNK_STEPS = 8  # whose inputs are kept and used twice
 
 
@@ -56,14 +58,14 @@ class NumberLearner(Learner):
         self, x: np.ndarray, tokens: Tokens, since: Sequence[LabelledRow], after: np.ndarray | None
     ) -> np.ndarray:
         """Estimates (rows, concepts + 3, 1), with one concept before the first full block."""
-        store, after = self.store, np.full(len(x), len(since)) if after is None else after
-        earlier = np.concatenate([store.y[-LAGS[-1] :], [y for _, _, y in since]])
-        earlier = earlier.take(len(earlier) - len(since) + after - LAGS[:, None], mode="clip")
-        cells = store.shift(x)
-        previous = np.concatenate(
-            [store.shift(since[n - 1][0][None]) if n else store.x[:, -1:] for n in after], 1
-        )
-        tallied = self.tallies.read(x, tokens)
+        store, cells = self.store, self.store.shift(x)
+        if after is None:  # only the newest matter, and all rows share them
+            since = since[-LAGS[-1] :]
+            after = np.array([len(since)] * len(x))
+        earlier = np.array([*store.y[-LAGS[-1] :].tolist(), *(y for _, _, y in since)])
+        earlier = earlier.take(after - (LAGS + len(since) - len(earlier))[:, None], mode="clip")
+        before = [store.shift(since[n - 1][0][None]) if n else store.x[:, -1:] for n in after.tolist()]
+        previous, tallied = np.concatenate(before, 1), self.tallies.read(x, tokens)
         scaled = self.scales.cells(self._columns(cells, previous, earlier, tallied))
         return self._estimates(cells, scaled, tallied, self.weights.read_outs)
 
@@ -197,12 +199,16 @@ class NumberLearner(Learner):
         return self.effort.judge_in_units(answers[..., 0], self.store, self.scales.frame[1], config)
 
     def _most_steps(self, config: LongMemoryConfig) -> int:
-        return config.least_steps + len(self.store.y) // 4
+        rows = len(self.store.y)
+        share = max(YOUNG_ROWS / rows, config.number_old_share, float(self.effort.surprise))
+        return min(config.least_steps + rows // 4, round(config.most_steps * share))
 
     def _batches(self, steps: int, seed: int, config: LongMemoryConfig) -> Iterator[Batch]:
         """In a batch, rows take turns at teaching the two read-outs."""
         drawn, added = (
-            self.store.draw(-(-steps // 2), seed, config, fresh=float(self.effort.fresh)),
+            self.store.draw(
+                -(-steps // 2), seed, config, fresh=FRESH + SURPRISED_FRESH * float(self.effort.surprise)
+            ),
             empty(config.batch, 1),
         )
         turns = (np.arange(config.batch) + np.arange(2)[:, None]) % 2
