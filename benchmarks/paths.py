@@ -261,9 +261,9 @@ def regression(device: str, data: str | None = None) -> Table:
 
     for name in NUMERIC_STREAMS if data else ["generated"]:
         if data:
-            table = pd.read_csv(f"{data}/regression/{name}.csv.gz", nrows=2 * WARM_ROWS).to_numpy(float)
+            table = pd.read_csv(f"{data}/regression/{name}.csv.gz", nrows=4 * WARM_ROWS).to_numpy(float)
         else:
-            table = np.random.default_rng(0).normal(size=(2 * WARM_ROWS, 11))
+            table = np.random.default_rng(0).normal(size=(4 * WARM_ROWS, 11))
             table[:, -1] += 5 * np.sin(table[:, 0] * table[:, 1]) + 3 * table[:, 2]
         x, y = table[:, :-1], table[:, -1]
         stream = NumpyStream(x, y, target_type="numeric")
