@@ -45,7 +45,9 @@ def test_a_regression_stream_gets_the_shipped_regressor(delay):
         given[name] = prequential(find_learner(name).build(task_of(stream, delay)), stream, delay)[
             "forecasts"
         ]
-    np.testing.assert_allclose(given["tfmcache"][delay + 1 :], given["tfmcache_dicts"][delay + 1 :], atol=0.1)
+    np.testing.assert_allclose(
+        given["tfmcache"][delay + 1 :], given["tfmcache_dicts"][delay + 1 :], atol=1e-2
+    )
     assert np.isfinite(given["untrained"][delay + 1 :]).all()
     with pytest.raises(InputError, match="stream is for regression"):
         answers("tfmcache", stream, checkpoint="default")
