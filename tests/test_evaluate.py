@@ -170,3 +170,8 @@ def test_a_target_that_turns_continuous_is_read_again_unless_piped(monkeypatch, 
     assert (scores["task"], scores["rows"], len(pd.read_csv("out.csv").low)) == ("regression", 160, 160)
     assert main(["evaluate", "in.csv", "--predictions", "-"]) == 1
     assert "pass --task regression" in capsys.readouterr().err
+
+
+def test_the_largest_targets_can_be_scored_and_drawn():
+    Path("in.csv").write_text("x,y\n" + "".join(f"{n},{n / 7}\n" for n in range(120)) + "1,1e308\n1,-1e308\n")
+    assert main(["evaluate", "in.csv", "--json", "--plot", "out.png"]) == 0

@@ -3,6 +3,7 @@ learners: [tfmcache, tfmcache_dicts, untrained, no_change, arf_regressor, soknl,
            river_arf_regressor, river_tree, river_rules, river_linear]
 streams: [bike, california_housing, elevators, fried, kings_county, metrotraffic]
 options:
+  arf_regressor: {last_target: false}
   fimtdd: {regression_tree: false}
   knn: {k: 3}
   soknl: {k_value: 100}

@@ -174,12 +174,17 @@ def draw(card: Card, title: str, path: Path) -> None:
     ends = curve.pop("row")
     for (name, points), width in zip(curve.items(), (2, 1, 1), strict=True):
         axes.plot(
-            ends, points, "o-" if len(ends) < 20 else "-", label=name, linewidth=width, zorder=1 + width
+            ends,
+            _drawable(points),
+            "o-" if len(ends) < 20 else "-",
+            label=name,
+            linewidth=width,
+            zorder=1 + width,
         )
     axes.set_title(title, parse_math=False)
     axes.set_ylabel(f"{'mean absolute error' if regresses else 'accuracy'} in each window")
     if isinstance(card, RegressionCard):
-        row, y, value, low, high = card.newest_rows.T
+        row, y, value, low, high = _drawable(card.newest_rows.T)
         below[0].fill_between(row, low, high, alpha=0.25, linewidth=0, label="90% interval")
         below[0].plot(row, value, linewidth=1, label="prediction")
         below[0].plot(row, y, "k.", markersize=3, label="target")
@@ -188,3 +193,7 @@ def draw(card: Card, title: str, path: Path) -> None:
         panel.grid(alpha=0.3)
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, frameon=False)
     figure.savefig(path, dpi=150)
+
+
+def _drawable(values: Any) -> np.ndarray:
+    return np.clip(values, -1e300, 1e300)  # Matplotlib's margins and ticks overflow beyond.
