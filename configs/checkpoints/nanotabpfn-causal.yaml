@@ -1,9 +1,9 @@
-# The shipped nanoTabPFN, trained further under the causal mask, so that its cache grows with the budget.
+# nanotabpfn-1, trained further under the causal mask, so that its cache grows with the budget.
 model: nanotabpfn
 mask: causal
 window: 2000
 recency_bias: true
-init: nanotabpfn
+init: nanotabpfn-1
 rows: 2304
 batch: 4
 lr: 1.0e-3

@@ -39,3 +39,17 @@ def test_it_covers_what_real_streams_have():
     assert x.isnan().any(), "missing values"
     assert (z.abs() > 10).any(), "heavy tails"
     assert any(2 < len(column.unique()) < 8 for column in x[:, :, 0]), "nominal columns"
+
+
+def test_numeric_targets_are_finite_and_of_many_kinds():
+    y = priors.sample(200, 600, 5, classes=0, seed=0, temporal_share=0.5).y
+    assert y.dtype == torch.float64 and y.isfinite().all()
+    z = (y - y.mean(1, keepdim=True)) / (y.std(1, keepdim=True) + 1e-12)
+    kinds = {
+        "counts": ((y == y.round()) & (y >= 0)).all(1),
+        "skewed": z.pow(3).mean(1) > 1.5,
+        "lingering": (z[:, 1:] * z[:, :-1]).mean(1) > 0.8,
+        "independent": (z[:, 1:] * z[:, :-1]).mean(1).abs() < 0.1,
+        "shifted": (z[:, :100].mean(1) - z[:, -100:].mean(1)).abs() > 1.5,
+    }
+    assert all(found.sum() >= 8 for found in kinds.values()), {k: int(v.sum()) for k, v in kinds.items()}

@@ -21,6 +21,7 @@ from tfmcache.models.config import FAMILIES
 from tfmcache.serving.replay import Replay
 from tfmcache.training.batches import draw_batch, predict_batch
 from tfmcache.training.config import load_config
+from tfmcache.training.module import Pretraining
 from tfmcache.training.run import main, run_name, train
 from tfmcache.training.validation import score_streams, summarise
 
@@ -149,6 +150,24 @@ def test_a_finished_run_logs_its_results_again(tmp_path, monkeypatch):
     assert runs[1].log.call_args_list == runs[0].log.call_args_list
 
 
+def test_a_workers_gradient_makes_the_same_step(tmp_path):
+    arguments = [*TINY, "model=nanotabstream", "steps=1", "optimizer=adamw", "validation_streams=0"]
+    alone = train([*arguments, f"out={tmp_path / 'alone'}"])
+    helped = train([*arguments, "workers=1", "stale_gradients=true", f"out={tmp_path / 'helped'}"])
+    start = Pretraining(load_config(arguments)).model.state_dict()
+    moved = weights(alone) - torch.cat([value.flatten() for value in start.values()])
+    assert moved.abs().mean() > 100 * (weights(alone) - weights(helped)).abs().mean()
+
+
+def test_a_regressor_trains_and_is_scored_by_r2(tmp_path):
+    keys = ["config=checkpoints/regressor", *TINY, "prior.longest=300", "stale_gradients=false", "workers=0"]
+    path = train([*keys, "steps=4", "prior.delay_share=0.5", f"out={tmp_path}"])
+    assert weights(path).isfinite().all()
+    assert 0.1 < load_checkpoint(path).training["metrics"]["val/r2"] < 1
+    with pytest.raises(InputError, match="nanotabpfn does no regression"):
+        train([*TINY, "task=regression"])
+
+
 def test_workers_draw_the_same_batches(tmp_path):
     alone, helped = (train([*TINY, "steps=3", f"workers={n}", f"out={tmp_path / str(n)}"]) for n in (0, 1))
     assert torch.equal(weights(alone), weights(helped))
@@ -213,12 +232,11 @@ def test_a_mistake_is_named(argument, message):
         load_config([argument])
 
 
-def test_the_recipe_is_the_one_that_made_the_shipped_checkpoint():
-    recipe, training = (
-        asdict(load_config([f"config={ROOT}/configs/default.yaml"])),
-        load_checkpoint().training,
-    )
-    for key in ("model", "mask", "window", "batch", "lr", "seed", "init", "frozen", "prior", "long_memory"):
+@pytest.mark.parametrize("name", ["default", "regressor"])
+def test_the_recipe_is_the_one_that_made_the_shipped_checkpoint(name):
+    recipe = asdict(load_config([f"config={name if name == 'default' else f'checkpoints/{name}'}"]))
+    training = load_checkpoint(name).training
+    for key in ("task", "window", "nanotabstream", "batch", "lr", "gradient_clip", "seed", "init", "prior"):
         assert recipe[key] == training["config"][key]
     assert recipe["steps"] == training["metrics"]["step"]
 
@@ -228,12 +246,12 @@ def test_the_papers_families_ship_with_their_recipes_and_have_learned(name):
     recipe, shipped = load_config([f"config=checkpoints/{name}"]), load_checkpoint(name)
     used, values = shipped.training["config"], asdict(recipe)
     assert recipe.steps == shipped.training["metrics"]["step"]
+    assert shipped.training["started_from"] == (recipe.init and load_checkpoint(recipe.init).training)
     for key in (
         recipe.model,
         "mask",
         "window",
         "recency_bias",
-        "init",
         "rows",
         "batch",
         "lr",
