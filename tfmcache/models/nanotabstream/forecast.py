@@ -78,12 +78,12 @@ class Forecaster(nn.Module):
 
         # Each expert's recent error, and how far it is behind the best, (streams, rows, scores, experts).
         held = past("answers", {"answers": origin + answers.double() * frame["scale"]})
-        errors = ((held["labels"] - held["answers"]) / frame["noise"]).float().abs()
+        errors = ((held["labels"] - held["answers"]) * (1 / frame["noise"])).float().abs()
         scores = torch.cat([errors.clamp_max(LARGEST_ERROR), errors.clamp_max(LARGEST_SQUARED).square()], -1)
         kernels = records.age_kernels(memory.ages("answers"), self.config.horizons).flatten(1, 2)
-        count = kernels @ (is_held := held["one"].float())
+        count = kernels @ held["one"].float()
         usual = (1 - count).relu()  # stands in for a record that is empty
-        logs = ((kernels @ (scores * is_held) + usual) / (count + usual) + 1e-12).log()
+        logs = ((kernels @ scores + usual) / (count + usual) + 1e-12).log()
         logs = logs.reshape(len(logs), -1, len(self.config.horizons), 2, self.count)
         logs = (logs * column(logs.device, 1, 0.5)).flatten(2, 3).expand(-1, rows, -1, -1)
         best = logs.amin(-1, keepdim=True)

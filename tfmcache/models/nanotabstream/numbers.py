@@ -5,7 +5,9 @@ rings hold targets raw, in float64, and each read standardises them by the frame
 """
 
 import math
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -52,11 +54,28 @@ def as_key(pairs: Tensor) -> Tensor:
     return torch.cat([angle.cos(), angle.sin()], -1)
 
 
+def _in_frame(raw: Tensor, frame: Named) -> Tensor:
+    return ((raw.maximum(frame["low"]).minimum(frame["high"]) - frame["centre"]) / frame["scale"]).float()
+
+
 def as_pairs(raw: Tensor, frame: Named) -> Tensor:
     """(streams, rows, values) -> (streams, rows, values, 2)."""
-    capped = raw.maximum(frame["low"]).minimum(frame["high"])
-    t = ((capped - frame["centre"]) / frame["scale"]).float()
-    return t[..., None] * column(t.device, -1, 1)[:, 0] + 0.5
+    return _in_frame(raw, frame)[..., None] * column(raw.device, -1, 1)[:, 0] + 0.5
+
+
+@cache
+def _placements(device: torch.device, parts: tuple[str, ...], beside: tuple[str, ...]) -> list[Tensor]:
+    """Matrices that keep a ring's own pairs and place the targets' pairs and misses; then the halves."""
+
+    def place(name: str, pair: tuple[float, float]) -> np.ndarray:
+        return np.ravel([pair if part == name else (0, 0) for part in parts])
+
+    halves, miss = sum(place(name, (0.5, 0.5)) for name in beside), place("miss", (1, 1))
+    signs = [(name == "labels") - (name == "concept") for name in beside]
+    kept, pairs = np.diag(1 - 2 * halves - miss), [place(name, (-1, 1)) for name in beside]
+    with torch.inference_mode(False):
+        arrays = kept, np.array(pairs), np.outer(signs, miss), halves
+        return [torch.tensor(array, dtype=torch.float32, device=device) for array in arrays]
 
 
 def _standardised(ring: Tensor, names: list[str], frame: Named) -> Named:
@@ -111,7 +130,16 @@ class Framed(Memory):
 
     def read(self, name: str, entry: Entry) -> Tensor:
         ring, field = self.memory.read(name, self._without_labels(entry)), self.fields[name]
-        return field.join(field.split(ring) | self.targets(name)) if name in BESIDE else ring
+        if name not in BESIDE:
+            return ring
+        if set(field.widths.values()) != {2}:
+            return field.join(field.split(ring) | self.targets(name))
+        # The same by products: a CPU splits and joins thousands of rows this narrow five times slower.
+        beside, parts = BESIDE[name]
+        kept, pairs, misses, halves = _placements(ring.device, tuple(field.widths), tuple(parts))
+        t = _in_frame(self.memory.read(beside, self._beside(name)), self.frame)
+        values = ring @ kept + halves.addmm(t.flatten(0, 1), pairs).view_as(ring)
+        return values + (t @ misses).abs() if "miss" in field.widths else values
 
     def targets(self, ring: str) -> Named:
         """The values beside a ring, (streams, keys, 2) each."""
