@@ -2,7 +2,9 @@
 task: regression
 init: long-memory-1
 nanotabstream: {kernel_fit: true, linear_fit: false, key_bins: false, surprise: false, recalled_votes: true,
-  long_heads: 4, recent_heads: 3, probe_rows: 256, recent_rows: 256, landmarks: 96, solver_steps: 2}
+  recent_votes: false, sharp_votes: false, distance_kernel: false, long_heads: 3, probe_rows: 256, landmarks: 96,
+  solver_steps: 2}
+long_memory: {spread_rows: 16, number_steps: 48}
 prior:
   temporal_share: 0.55
   max_columns: 48
@@ -17,5 +19,5 @@ rows: 511  # one short of a refresh, which no scored row would use
 lr: 3.0e-3
 gradient_clip: 0.3
 warmup_steps: 50
-workers: 8
+workers: 7
 stale_gradients: true

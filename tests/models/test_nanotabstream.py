@@ -59,6 +59,7 @@ def row_by_row(checkpoint, x, y):
         answer = stream.predict(x[row], 0)
         served[row, : len(answer)] = answer
         stream.learn(x[row], y[row])
+    assert stream.runtime != "torch"  # a step that cannot be traced would fall back to that
     return served
 
 

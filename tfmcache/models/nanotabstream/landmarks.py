@@ -26,7 +26,7 @@ def field(config: NanoTabStreamConfig, columns: int) -> Field:
 
 def closeness(rows: Named, field: Field, landmarks: Tensor) -> Tensor:
     """(streams, rows, landmarks), from 0 to 1."""
-    return (field.join(rows) @ landmarks.mT).exp()
+    return (field.join(rows) @ landmarks.transpose(1, 2)).exp()
 
 
 class Landmarks(nn.Module):
