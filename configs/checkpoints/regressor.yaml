@@ -4,7 +4,7 @@ init: long-memory-1
 nanotabstream: {kernel_fit: true, linear_fit: false, key_bins: false, surprise: false, recalled_votes: true,
   recent_votes: false, sharp_votes: false, distance_kernel: false, long_heads: 3, probe_rows: 256, landmarks: 96,
   solver_steps: 2}
-long_memory: {spread_rows: 16, number_steps: 48}
+long_memory: {spread_rows: 16}
 prior:
   temporal_share: 0.55
   max_columns: 48
@@ -14,10 +14,8 @@ prior:
   memory_share: 0.85
   longest: 8000
   returning_share: 0.05
-batch: 6
+batch: 4
 rows: 511  # one short of a refresh, which no scored row would use
 lr: 3.0e-3
 gradient_clip: 0.3
 warmup_steps: 50
-workers: 7
-stale_gradients: true
