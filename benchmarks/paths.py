@@ -32,17 +32,26 @@ from tfmcache.evaluation.datasets import Stream, load_stream
 from tfmcache.evaluation.learners.cached import Classifier
 from tfmcache.evaluation.learners.registry import find_learner
 from tfmcache.evaluation.prequential import prequential, task_of
-from tfmcache.models.checkpoint import load_checkpoint, shipped_folder
+from tfmcache.models.checkpoint import load_checkpoint
 from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.setup import pick_device
 from tfmcache.tracking import describe_hardware
 
 Table = Iterator[dict[str, Any]]
-SHIPPED = sorted(path.stem for path in shipped_folder().glob("*.safetensors") if path.stem != "regressor")
+SHIPPED = [
+    "default",
+    "window-only",
+    "nanotabpfn",
+    "nanotabpfn-causal",
+    "nanotabicl",
+]  # the classifiers in use
 WARM_ROWS = 2048  # fill the window, and let Java compile the forest
 # Those that are also timed row by row, then those that only `tfmcache evaluate` reads.
-FOREST_STREAMS = ["electricity", "noaa", "rbf_m", "tree_r"], ["agr_a", "covtype_part", "gas_shuffled"]
+FOREST_STREAMS = (
+    ["electricity", "noaa", "rbf_m", "tree_r"],
+    ["agr_a", "sea_g", "covtype_part", "gas_shuffled"],
+)
 GENERATED_STREAMS = ["val_returning", "val_rare", "val_census"], list[str]()
 NUMERIC_STREAMS = ["bike", "california_housing", "elevators", "fried", "kings_county", "metrotraffic"]
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SHIPPED = [path.stem for path in ROOT.glob("checkpoints/*.safetensors")]
+SHIPPED = ["default", "window-only", "nanotabpfn", "nanotabpfn-causal", "nanotabicl"]
 
 
 def run(*arguments):

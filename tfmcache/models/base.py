@@ -1,5 +1,7 @@
 """What every model family provides."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ class Model(nn.Module):
     def cacheable(self) -> bool:
         return self.mask.cacheable
 
-    @property
+    @cached_property
     def late_rings(self) -> list[str]:
         """The rings whose entries come from a late row's prediction."""
         layout = self.layout(1, self.class_slots(1), self.mask.fewest_rows)
