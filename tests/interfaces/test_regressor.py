@@ -80,7 +80,7 @@ def test_a_constant_stretch(stretch):
     assert_good(answers, y, error=3 * NOISE)
 
 
-@pytest.mark.parametrize(("at", "value"), [(0, 1e300), (200, 1e12), (200, -1.7e308)])
+@pytest.mark.parametrize(("at", "value"), [(0, 1.7e308), (200, 1e12), (200, -1.7e308)])
 def test_one_absurd_target_leaves_later_rows_unharmed(at, value):
     rows, y = line()
     y[at] = value

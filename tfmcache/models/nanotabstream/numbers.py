@@ -29,6 +29,7 @@ GROUPS = 4  # quantile ranges of the target, which stand for classes where the s
 # A target is capped this many ranges, plus this many typical deviations, beyond the lasting extremes.
 RANGES, DEVIATIONS = 2, 6
 FEWEST_ROWS = 6  # among which a value can be told to be absurd
+LARGEST = 1e300  # so that a frame and its answers stay finite
 LEAST_NOISE = 1e-4  # of the scale
 
 
@@ -112,7 +113,7 @@ class Framed(Memory):
         self.is_first = (oldest[..., 0] == 0).double()
         self.lowest = last.minimum(before)
         # A level that has left the frame lasts, unlike one absurd value. It is added to every answer.
-        level = _median(last, before, third)
+        level = _median(last, before, third).clamp(-LARGEST, LARGEST)
         self.excess = level - level.maximum(self.frame["low"]).minimum(self.frame["high"])
 
         estimates, self.facts = last.expand(-1, rows, len(EXPERTS)), None
@@ -163,7 +164,7 @@ def find_frame(targets: Tensor, numbers: Tensor, filled: Tensor) -> tuple[Tensor
 
     targets is (streams, slots, parts); the rows' numbers and whether they are filled are (streams, slots).
     """
-    y, concept, last, before = targets.unbind(-1)
+    y, concept, last, before = targets.clamp(-LARGEST, LARGEST).unbind(-1)
     count = filled.sum(1, keepdim=True)
 
     def ranked(values: Tensor, among: Tensor, places: Tensor) -> Tensor:
