@@ -19,3 +19,4 @@ rows: 511  # one short of a refresh, which no scored row would use
 lr: 3.0e-3
 gradient_clip: 0.3
 warmup_steps: 50
+steps: 2458
