@@ -81,11 +81,11 @@ def test_the_cache_gets_a_gain_only_against_the_same_rows_and_runtime(outputs):
 def test_each_path_gives_the_answers_of_its_reference_on_the_same_rows():
     stream, start, budget = built_in_stream(240), 160, 12
     x, y = stream.x, stream.y
-    classifier = InContextClassifier(device="cpu", skim=True)
+    classifier = InContextClassifier(name := "window-only", device="cpu", skim=True)
     reencoded = [
         classifier.fit(x[t - budget : t], y[t - budget : t]).predict(x[[t]])[0] for t in range(start, 240)
     ]
-    cached = Replay(None, budget, device="cpu").feed(x, y)[start:].argmax(1)
+    cached = Replay(name, budget, device="cpu").feed(x, y)[start:].argmax(1)
     right = {
         "reencode": reencoded == y[start:],
         "cached_eager": cached == y[start:],
@@ -95,7 +95,7 @@ def test_each_path_gives_the_answers_of_its_reference_on_the_same_rows():
         len(set(cached)) == 2 and right["reencode"].mean() != right["cached"].mean()
     )  # or a mix-up would pass
 
-    results = {row["path"]: row for row in Bench(None, "cpu", stream, start, 80).run([budget])["results"]}
+    results = {row["path"]: row for row in Bench(name, "cpu", stream, start, 80).run([budget])["results"]}
     assert {path: row["accuracy"] for path, row in results.items()} == {p: r.mean() for p, r in right.items()}
     assert results["cached"]["agreement"] == np.mean(cached == reencoded)
     gap = right["cached"].mean() - right["reencode"].mean()

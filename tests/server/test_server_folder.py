@@ -121,7 +121,7 @@ def test_a_regression_stream_outlives_a_crash_and_ties_the_folder_to_its_regress
     with closing(open_shard(tmp_path, budget=None)) as shard:
         assert probe(shard)["quantiles"] == pytest.approx(expected) and probe(shard, "shop") == classes
     for options in ({"regressor": "default"}, {"checkpoint": "regressor"}):
-        with pytest.raises(InputError, match="--regressor,? is for"):
+        with pytest.raises(InputError, match=r"--regressor,? is for"):
             open_shard(tmp_path, budget=None, **options)
     with pytest.raises(InputError, match="made with --regressor"):
         open_shard(tmp_path, budget=None, regressor="untrained:regressor")

@@ -209,7 +209,7 @@ def test_a_stream_computes_on_one_thread_and_leaves_the_hosts_count(drawn, monke
     spy(
         Learner,
         "read",
-        lambda _, x, tokens: max(1 if len(x) == 1 else lib["num_threads"] for lib in blas.info()),
+        lambda _, x, *rest: max(1 if len(x) == 1 else lib["num_threads"] for lib in blas.info()),
     )
     with torch_setting(torch.set_num_threads, 3, 1), blas.limit(limits=3):
         replay.feed(x, y), serve(StreamClassifier(), range(3))

@@ -236,6 +236,8 @@ def test_a_mistake_is_named(argument, message):
 def test_the_recipe_is_the_one_that_made_the_shipped_checkpoint(name):
     recipe = asdict(load_config([f"config={name if name == 'default' else f'checkpoints/{name}'}"]))
     training = load_checkpoint(name).training
+    if name == "default":  # the recipe is its first run
+        training = training["started_from"]
     for key in ("task", "window", "nanotabstream", "batch", "lr", "gradient_clip", "seed", "init", "prior"):
         assert recipe[key] == training["config"][key]
     assert recipe["steps"] == training["metrics"]["step"]
