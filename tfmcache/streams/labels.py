@@ -39,7 +39,8 @@ def refuse_fractions(known: Sequence[Any], y: Any) -> None:
 
 
 def _fineness(label: Any) -> int:
-    if not isinstance(label, Real | Decimal) or not abs(label) < 2**52 or label % 1 == 0:
+    is_number = isinstance(label, Real | Decimal)
+    if not is_number or not abs(label) < 2**52 or label % 1 == 0:
         return 0
     return 1 if abs(math.remainder(float(label) * MOST_LEVELS, 1)) < 1e-4 else 2
 

@@ -43,7 +43,7 @@ class Landmarks(nn.Module):
         self.per_landmark = mlp(inputs | {"traits": TRAITS * config.probe}, width, list(START), gain=0.1)
         with torch.no_grad():
             self.per_column.weight.mul_(0.1)[:, -1] = 0.4
-            self.per_landmark[-1].bias.copy_(torch.tensor(list(START.values())))
+            self.per_landmark.get_parameter("2.bias").copy_(torch.tensor(list(START.values())))
 
     def forward(
         self, history: Named, found: Named, tokens: Tensor, context: Tensor, field: Field
@@ -58,7 +58,7 @@ class Landmarks(nn.Module):
         slots = (
             ages.masked_fill(ages == 0, torch.inf).argsort(1).gather(1, ranks.minimum(held - 1))[..., None]
         )
-        own = {
+        own: Named = {
             n: history[n].take_along_dim(slots, 1)
             for n in ("level", "position", "present", "traits")
             if n in history
