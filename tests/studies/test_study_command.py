@@ -1,5 +1,6 @@
 """study.py, from a config to its table and reports."""
 
+import mmap
 import re
 from pathlib import Path
 
@@ -95,12 +96,14 @@ class Hoarder(Mine):
         self.agreement, self.rows = 0, []
 
     def learn(self, x, y):
-        self.rows.append(np.ones(1250))  # 10 KB
+        # Fresh pages: the heap may have resident blocks to spare from earlier tests.
+        self.rows.append(pages := mmap.mmap(-1, 49_152))
+        pages.write(b"1" * len(pages))
 
 
 def test_memory_growth_and_cost_are_measured(study):
     table = study("costs", f"learners=['{__name__}:Hoarder']", "usd_per_hour=3.6")
-    assert scores(table, "kb_per_row").item() == pytest.approx(10, abs=1)
+    assert scores(table, "kb_per_row").item() == pytest.approx(49.2, rel=0.1)
     assert scores(table, "usd_per_million_rows").item() == pytest.approx(scores(table, "ms_per_row").item())
 
 
