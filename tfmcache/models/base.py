@@ -36,6 +36,7 @@ class Model(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.mask = config, MASKS[config.mask](config.window)
+        self._layouts: dict[tuple[int, int, int], Layout] = {}
 
     @property
     def cacheable(self) -> bool:
@@ -81,6 +82,12 @@ class Model(nn.Module):
     def layout(self, columns: int, classes: int, rows: int) -> Layout:
         """The state of a stream whose longest rings hold this many rows. Families add their rings to this."""
         return scaling.layout(columns, rows, self.config.absence)
+
+    def kept_layout(self, columns: int, classes: int, rows: int) -> Layout:
+        """`layout`, made once for each size, since every pass asks for it. Callers must not change it."""
+        if (size := (columns, classes, rows)) not in self._layouts:
+            self._layouts[size] = self.layout(*size)
+        return self._layouts[size]
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
         """Logits (streams, rows, classes).

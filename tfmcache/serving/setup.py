@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -169,7 +168,7 @@ class Setup:
 
     def layout(self, shape: Shape, written: int = MAX_BUDGET) -> Layout:
         """The state of a stream that has learned this many rows."""
-        return _layout(self.model, shape, self.ring_rows(written))
+        return self.model.kept_layout(*shape, self.ring_rows(written))
 
     def state_bytes(self, columns: int, classes: int, written: int = MAX_BUDGET) -> int:
         fields = self.layout(self.shape(columns, classes), written).values()
@@ -192,11 +191,6 @@ class Setup:
                 f"({fingerprint[:12]}), not to "
                 f"{self.checkpoint.name} ({self.checkpoint.fingerprint[:12]}); relearn=True moves it"
             )
-
-
-@lru_cache(maxsize=256)  # a replay asks at every block
-def _layout(model: Model, shape: Shape, rows: int) -> Layout:
-    return model.layout(*shape, rows)
 
 
 def usable_device(device: str | None) -> str | None:

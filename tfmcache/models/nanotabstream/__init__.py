@@ -58,7 +58,7 @@ class NanoTabStream(Model):
             "row": stages.row_width,
             "facts": FACTS * stages.recall,
         }
-        self._layouts: dict[tuple[int, ...], Layout] = {}
+        self.values_per_class = votes.layout(stages, 1, 1, 1)["long_values"].width
         self.summary = summary.Summary(stages)
         self.heads = votes.VoteHeads(stages, situation)
         self._read_out(experts, mixer_inputs)
@@ -194,10 +194,7 @@ class NanoTabStream(Model):
     def _fields(self, state: State) -> Layout:
         """The layout that this state has."""
         columns, (_, rows, width) = int(state["centre"].shape[-1]), map(int, state["long_values"].shape)
-        if (key := (columns, rows, width)) not in self._layouts:
-            classes = width // votes.layout(self.stages, 1, 1, 1)["long_values"].width
-            self._layouts[key] = self.layout(columns, classes, rows)
-        return self._layouts[key]
+        return self.kept_layout(columns, width // self.values_per_class, rows)
 
     def _describe(
         self, cells: Tensor, fields: Layout, memory: Memory, fitted: Tensor | None = None
