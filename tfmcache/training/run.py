@@ -34,7 +34,10 @@ RESUME_FILE = "resume.ckpt"
 IS_FIRST_RANK = rank_zero_only.rank == 0  # type: ignore[attr-defined]  # DDP reruns the command for the others
 # Not cuDNN's kernels, which are planned anew for each of a run's many shapes.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-NOISE = "LeafSpec|ended mid-epoch|the epoch ended|is not empty|(many |persistent_)workers|already in progress"
+NOISE = (
+    "LeafSpec|ended mid-epoch|before the epoch ended|exists and is not empty|many workers|already in progress"
+    "|persistent_workers"
+)
 
 
 def run_name(config: TrainConfig) -> str:
