@@ -9,11 +9,13 @@ from tfmcache.errors import InputError
 from tfmcache.models import build_model
 from tfmcache.models.checkpoint import load_checkpoint, save_checkpoint
 from tfmcache.models.config import ModelConfig, NanoTabStreamConfig
-from tfmcache.models.nanotabstream.regression import fit_softmax
+from tfmcache.models.nanotabstream.regression import Design, fit_softmax
+from tfmcache.models.products import FEWEST_TERMS, product
 from tfmcache.serving.replay import Replay
 from tfmcache.serving.stream import CachedStream
 
-SWITCHES = [f.name for f in fields(NanoTabStreamConfig) if f.default is True and f.name != "hedge"]
+OF_THE_MEMORY = ["hedge", "bins_beside_memory"]
+SWITCHES = [f.name for f in fields(NanoTabStreamConfig) if f.default is True and f.name not in OF_THE_MEMORY]
 # What each switch removes from the state: a field, or a part of one. The others hold weights only.
 REMOVES = {
     "changes": {"lags/squares", "recent_keys/step", "history/deviation", "coefficients/step"},
@@ -38,6 +40,8 @@ VARIANTS = {name: {name: False} for name in SWITCHES} | {
     "late records": {"late_records": True, "break_ties": True},
     "kernel fit": {"kernel_fit": True, "landmarks": 6, "top_columns": 2, "break_ties": True},
     "kernel fit alone": dict.fromkeys(SWITCHES, False) | {"kernel_fit": True},
+    "robust fits": {"robust_fits": True, "kernel_fit": True, "fitted_columns": 3, "break_ties": True},
+    "bins without a memory": {"recall": True, "bins_beside_memory": False},
     "few binned columns": {"binned_columns": 2, "linear_fit": False},
     "other sizes": {"bins": 5, "top_columns": 2, "horizons": [4, 9], "lag_rows": 5, "recent_rows": 7},
 }
@@ -101,6 +105,55 @@ def test_the_kernel_fit_learns_what_no_sum_of_columns_can(tmp_path):
     assert accuracy["kernel_fit"] > 0.9 and accuracy["additive_fit"] < 0.65
 
 
+def test_a_robust_fit_finds_a_border_through_random_labels_and_knows_their_share(tmp_path):
+    random, off = np.random.default_rng(0), dict.fromkeys(SWITCHES, False) | {"linear_fit": True}
+    x = random.uniform(-1, 1, (3000, 6))
+    clean = x @ random.normal(size=6) > 0.2
+    y, errors = (clean ^ (random.random(3000) < 0.15)).astype(int), {}
+    for is_robust in (False, True):
+        answers = Replay(saved(model_with(1000, **off, robust_fits=is_robust), tmp_path)).feed(x, y)[1000:]
+        errors[is_robust] = (answers.argmax(1) != clean[1000:]).mean()
+    assert errors[True] < 0.8 * errors[False]
+    assert answers.max(1).mean() == pytest.approx((answers.argmax(1) == y[1000:]).mean(), abs=0.04)
+
+
+def test_only_a_stream_without_a_long_memory_has_key_bins(tmp_path):
+    checkpoint = saved(model_with(recall=True, bins_beside_memory=False), tmp_path)
+    parts = [Replay(checkpoint, budget).layout["long_keys"].widths for budget in (24, 25)]
+    assert parts[0].keys() - parts[1].keys() == {"bins"}
+
+
+@pytest.mark.parametrize("event", ["nothing", "drift", "class", "column"])
+def test_a_refresh_waits_until_something_changes(event, tmp_path):
+    random, start = np.random.default_rng(0), 1024
+    x = random.normal(size=(start + 128, 3))
+    y, x[:, 2] = (x[:, 0] > 0).astype(int), np.nan
+    x[start:, 0] *= 3  # easier rows, so that chance raises no alarm
+    if event == "drift":
+        y[-20:] ^= 1
+    elif event == "class":
+        y[-1] = 2
+    elif event == "column":
+        x[-1, 2] = 1
+    checkpoint = saved(model_with(start, longest_wait=256), tmp_path)
+    (replay := Replay(checkpoint)).feed(x[:start], y[:start])
+    live, expected = replay.live(), replay.feed(x[start:], y[start:])
+    for row, label, answer in zip(x[start:], y[start:], expected, strict=True):
+        np.testing.assert_allclose(live.predict(row, 0), answer[:2], atol=1e-4)
+        live.learn(row, label)
+    for state in (replay.state, live.banks.tensors(live.cache)):
+        assert state["refreshed_at"].item() == (start if event == "nothing" else len(y))
+    replay.feed(x[:128], y[:128])
+    assert replay.state["refreshed_at"].item() == start + 256
+
+
+@pytest.mark.parametrize("streams", [(1, 1), (1, 3), (3, 3)])
+def test_large_products_are_plain_ones(streams):
+    first, second = torch.randn(streams[0], 64, 64), torch.randn(streams[1], FEWEST_TERMS // 64**2, 64).mT
+    for right in (second, second.contiguous()):
+        torch.testing.assert_close(product(first, right), first @ right, atol=1e-4, rtol=0)
+
+
 def test_a_model_with_no_expert_is_refused():
     with pytest.raises(InputError, match="at least one expert"):
         model_with(**dict.fromkeys(SWITCHES, False))
@@ -142,12 +195,12 @@ def test_the_solver_reaches_the_optimum_of_a_reference():
 
     features = torch.tensor(np.c_[np.ones(300), x].T).float()[None]
     labels = torch.eye(4)[y].T[None]  # with a class that no row has
-    penalties = torch.tensor([[[1e-3, *[penalty] * 5]]])
+    design = Design([features[:, :3], features], torch.tensor([[1e-3, 1, 1, 1e-3, *[penalty] * 5]]))
     for steps, error in ((5, 0.05), (40, 1e-3)):
         found, answers = fit_softmax(
-            features, labels, torch.tensor(weights).float()[None, None], penalties, steps
+            design, labels, torch.tensor(weights).float().expand(1, 2, -1), torch.ones(steps)
         )
-        for probabilities in (answers[0, :3], (found @ features)[0, :3].softmax(0)):
+        for probabilities in (answers[0, 1, :3], (found[..., 3:] @ features)[0, :3].softmax(0)):
             np.testing.assert_allclose(probabilities.T, reference, atol=error)
 
 

@@ -14,6 +14,7 @@ from tfmcache.models.config import ModelConfig
 from tfmcache.models.long_memory.memory import LongMemory
 from tfmcache.models.masks import MASKS
 from tfmcache.models.memory import Memory
+from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.models.state import Field, Layout, State
 
 UNSEEN_LOGIT = -1e4  # for classes that no readable row has
@@ -32,11 +33,13 @@ class Model(nn.Module):
     recalls = False
     # After `skim` and a refresh, this many rows make the state what it would have been without skimming.
     settling_rows = 0
+    # At multiples of this many rows, every stream is stale.
+    longest_wait = REFRESH_PERIOD
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.mask = config, MASKS[config.mask](config.window)
-        self._layouts: dict[tuple[int, int, int], Layout] = {}
+        self._layouts: dict[tuple[int, int, int, bool], Layout] = {}
 
     @property
     def cacheable(self) -> bool:
@@ -52,10 +55,12 @@ class Model(nn.Module):
         """The size of the longest rings. What a budget has beyond the window goes to the long memory."""
         return self.mask.rows_held(min(budget, self.mask.default_budget) if self.recalls else budget)
 
+    def has_memory(self, budget: int) -> bool:
+        return self.recalls and budget > self.mask.default_budget
+
     def long_memory(self, budget: int) -> LongMemory:
         """An empty one. It stores nothing if the rings hold the whole budget."""
-        is_needed = self.recalls and budget > self.mask.default_budget
-        return LongMemory(self.config.long_memory, budget if is_needed else 0, regresses=self.regresses)
+        return LongMemory(self.config.long_memory, budget * self.has_memory(budget), regresses=self.regresses)
 
     def labels(self, y: Tensor, slots: int) -> Tensor:
         """(..., slots), as the passes take them: one-hot, or a regressor's raw targets."""
@@ -83,11 +88,16 @@ class Model(nn.Module):
         """The state of a stream whose longest rings hold this many rows. Families add their rings to this."""
         return scaling.layout(columns, rows, self.config.absence)
 
-    def kept_layout(self, columns: int, classes: int, rows: int) -> Layout:
+    def beside_memory(self, layout: Layout) -> Layout:
+        """The layout, less what a long memory makes needless."""
+        return layout
+
+    def kept_layout(self, columns: int, classes: int, rows: int, has_memory: bool = False) -> Layout:
         """`layout`, made once for each size, since every pass asks for it. Callers must not change it."""
-        if (size := (columns, classes, rows)) not in self._layouts:
-            self._layouts[size] = self.layout(*size)
-        return self._layouts[size]
+        if (key := (columns, classes, rows, has_memory)) not in self._layouts:
+            layout = self.layout(columns, classes, rows)
+            self._layouts[key] = self.beside_memory(layout) if has_memory else layout
+        return self._layouts[key]
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
         """Logits (streams, rows, classes).
@@ -100,6 +110,10 @@ class Model(nn.Module):
     def skim(self, cells: Tensor, labels: Tensor, gap: Tensor, memory: Memory) -> None:
         """Fill the rings with rows whose predictions are not needed, as cheaply as the family allows."""
         self(cells, labels, gap, memory)
+
+    def is_stale(self, state: State) -> Tensor:
+        """Which streams need the refresh that is due, (streams,)."""
+        return torch.ones_like(state["written"], dtype=torch.bool)
 
     def refresh(self, state: State) -> State:
         """Recompute the fields that summarise the rings."""
@@ -126,5 +140,5 @@ class TwoPassModel(Model):
 
     def forward(self, cells: Tensor, labels: Tensor | None, gap: Tensor, memory: Memory) -> Tensor:
         earlier_labels = memory.read("labels", lambda labels: labels)
-        seen = memory.ages("labels").sign() @ earlier_labels > 0
+        seen = memory.seen("labels") @ earlier_labels > 0
         return torch.where(seen, self.classify(cells[:, :, 0], labels, memory).float(), UNSEEN_LOGIT)

@@ -54,10 +54,12 @@ class NanoTabStreamConfig:
     additive_fit: bool = True
     temporal_fit: bool = True
     kernel_fit: bool = False  # a regression on the closeness to a few stored rows
+    robust_fits: bool = False  # the fits discount labels that look random, and learn their step lengths
     surprise: bool = True  # how overconfident the fits have been lately
     cell_refinement: bool = True  # cells see their row before they weigh the columns
     long_votes: bool = True
     key_bins: bool = True  # rank bins in the long keys: four fifths of their width
+    bins_beside_memory: bool = True  # else only streams without a long memory, which learns rules, have them
     distance_kernel: bool = True  # each long head also weighs rows by a power of their distance
     recent_votes: bool = True
     sharp_votes: bool = True  # each head votes again with squared weights
@@ -80,8 +82,10 @@ class NanoTabStreamConfig:
     bins: int = 8  # of a column's ranks
     binned_columns: int = 1000  # the first ones, whose bins are in the long keys
     top_columns: int = 12  # those that pair evidence conditions on, and that the fits use in full
+    fitted_columns: int = 1000  # the most telling ones, whose values the fits use
     landmarks: int = 64  # the rows of the kernel fit
     solver_steps: int = 5
+    longest_wait: int = 128  # rows between refreshes of a long ring while its fits hold; a multiple of 128
     lag_rows: int = 32
     probe_rows: int = 512
     recent_rows: int = 512

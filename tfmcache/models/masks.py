@@ -56,14 +56,18 @@ class Mask:
         """Where a ring of this size keeps the rows of these numbers: an integer, an array or a tensor."""
         return ring_slots(numbers, size, self.pinned)
 
+    def filled(self, written: Tensor, size: int) -> Tensor:
+        """1 for each slot that holds a row and 0 for the others, (streams, size)."""
+        return (written.float()[:, None] - torch.arange(size, device=written.device).float()).clamp(0, 1)
+
     def ages(self, written: Tensor, size: int) -> Tensor:
         """The age of the row in each slot, (streams, size): 1 is the newest, and 0 an empty slot."""
-        slots = torch.arange(size, device=written.device).float()
-        # The slot is found in integers, so row ten billion is as exact as row ten.
-        ages = self.slots(written, size).float()[:, None] - slots
-        is_full = (written >= size).float()[:, None]
-        ages = (ages + (ages <= 0).float() * (is_full * (size - self.pinned))).relu()  # faster than `where`
-        return torch.where(is_full * (self.pinned - slots) > 0, size - slots, ages) if self.pinned else ages
+        # In integers, so row ten billion is as exact as row ten.
+        slots, newest = torch.arange(size, device=written.device), written[:, None]
+        ages = ((newest - (slots + 1)) % (size - self.pinned)).float() + 1
+        if self.pinned:
+            ages = torch.where(slots < self.pinned, (newest.clamp_max(size) - slots).float(), ages)
+        return ages * self.filled(written, size)
 
     def numbers(self, written: Tensor, size: int) -> Tensor:
         """The number of the row in each slot, (streams, size); `written` for an empty slot."""

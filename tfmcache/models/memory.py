@@ -28,7 +28,7 @@ class Memory:
         self.state, self.mask = state, mask
         self.recalled = recalled  # (streams, rows, width): what the long memory gives the rows in hand
         self.entries: dict[str, Entry] = {}
-        self._views: dict[int, tuple[Tensor, Tensor]] = {}
+        self._views: dict[tuple[int, str], Tensor] = {}
 
     def write(self, name: str, entry: Entry) -> None:
         self.entries[name] = entry
@@ -38,31 +38,36 @@ class Memory:
         self.write(name, entry)
         return self.state[name]
 
+    def seen(self, name: str) -> Tensor:
+        """(streams, rows, keys): 1 for the keys that a row may read, and 0 for the others."""
+        return self._view(name, "seen")
+
     def ages(self, name: str) -> Tensor:
         """(streams, rows, keys): 1 for the previous row, and 0 for whatever the mask hides."""
-        return self._view(name)[0]
+        return self._view(name, "ages")
 
     def bias(self, name: str) -> Tensor:
         """The mask as an additive attention bias, (streams, rows, keys)."""
-        return self._view(name)[1]
+        return self._view(name, "bias")
 
     def position(self) -> Tensor:
         """How many rows came before each row in hand, (streams, rows)."""
         return self.state["written"][:, None]
 
-    def _view(self, name: str) -> tuple[Tensor, Tensor]:
+    def _view(self, name: str, kind: str) -> Tensor:
         size = self.state[name].shape[-2]  # never made an int, so that a traced graph serves every size
-        if int(size) not in self._views:
-            self._views[int(size)] = self._look(size)
-        return self._views[int(size)]
+        if (key := (int(size), kind)) not in self._views:
+            self._views[key] = self._look(size, kind)
+        return self._views[key]
 
-    def _look(self, size: int) -> tuple[Tensor, Tensor]:
-        ages = self.mask.ages(self.state["written"], size)[:, None]
-        bias = (ages == 0).float() * EMPTY_SLOT_BIAS
-        if not self.mask.has_holes:
-            return ages, bias
-        visible = self.mask.visible(ages).float()
-        return ages * visible, bias + ages.sign() * (1 - visible) * HIDDEN_BIAS
+    def _look(self, size: int, kind: str) -> Tensor:
+        mask, written = self.mask, self.state["written"]
+        values = (mask.ages if kind == "ages" else mask.filled)(written, size)[:, None]
+        shown = values * mask.visible(mask.ages(written, size)[:, None]).float() if mask.has_holes else values
+        if kind != "bias":
+            return shown
+        bias = (1 - values) * EMPTY_SLOT_BIAS
+        return bias + (values - shown) * HIDDEN_BIAS if mask.has_holes else bias
 
     def keep_answers(self, name: str, entry: Entry, asked: Queries) -> None:
         """Queue the queries' entries for an `as_predicted` ring, each at its row's turn to be learned.
@@ -148,22 +153,18 @@ class ChunkMemory(Memory):
             self.state[name] = append_rows(self.state[name], entries, self.written, self.mask)
         self.state["written"] = self.state["written"] + self.rows
 
-    def _look(self, size: int) -> tuple[Tensor, Tensor]:
-        def seen(ages: Tensor, oldest: int) -> tuple[Tensor, Tensor]:
-            visible = self.mask.visible(ages) & (ages.abs() <= oldest)
-            return ages.abs() * visible, (~visible).float() * HIDDEN_BIAS
+    def _look(self, size: int, kind: str) -> Tensor:
+        def of(ages: Tensor, oldest: int) -> Tensor:
+            seen = (self.mask.visible(ages) & (ages.abs() <= oldest)).float()
+            return {"seen": seen, "ages": ages.abs() * seen, "bias": (1 - seen) * HIDDEN_BIAS}[kind]
 
         # Keys are in order of arrival, so each row's mask is a stretch of the same line of ages.
         keys, device = self.blanks + min(self.written, size) + self.rows, self.labels.device
-        line = torch.arange(keys, -self.rows, -1, device=device).float()
-        ages, bias = (
-            values.unfold(0, keys, 1).index_select(0, self.rows - self.offsets)
-            for values in seen(line, size - self.mask.pinned)
-        )
+        line = of(torch.arange(keys, -self.rows, -1, device=device).float(), size - self.mask.pinned)
+        values = line.unfold(0, keys, 1).index_select(0, self.rows - self.offsets)
         if pinned := min(self.mask.pinned, self.written + self.rows):
-            first = slice(self.blanks, self.blanks + pinned)
             pinned_ages = self.position().mT.clamp_max(size) - torch.arange(pinned, device=device)
-            ages[:, first], bias[:, first] = seen(pinned_ages.float(), size)
+            values[:, self.blanks : self.blanks + pinned] = of(pinned_ages.float(), size)
         if self.blanks:
-            ages[:, 0], bias[:, 0] = 0, EMPTY_SLOT_BIAS
-        return ages[None], bias[None]
+            values[:, 0] = EMPTY_SLOT_BIAS * (kind == "bias")
+        return values[None]

@@ -35,7 +35,7 @@ class ScaledAttention(DatapointAttention):
         self.scale = QueryScale(width, heads)
 
     def scale_queries(self, queries: Tensor, memory: Memory) -> Tensor:
-        return self.scale(queries, memory.ages(self.keys).sign().sum(-1, keepdim=True)[:, None])
+        return self.scale(queries, memory.seen(self.keys).sum(-1, keepdim=True)[:, None])
 
 
 class PoolingAttention(TokenAttention):

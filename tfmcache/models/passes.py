@@ -39,7 +39,7 @@ def advance(
             memory.move_to(asked)
             logits.append(model(asked.rows, None, asked.gap, memory))
         memory.commit()
-        if is_due:
+        if is_due and model.is_stale(state).float().mean() >= 0.5:  # a training batch follows its majority
             state |= model.refresh(state)
     return torch.cat(logits, 1)
 

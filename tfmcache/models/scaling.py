@@ -10,6 +10,7 @@ from tfmcache.models.state import Field, Layout, State, append_rows, table
 WINDOW = 2048
 INTERVALS = 16  # between the quantiles that ranks are interpolated from
 Z_LIMIT = 8.0
+TILE_COLUMNS = 64  # refreshed in one call, so that wide rows stay in a CPU's cache
 # Being absent is a value of its own in a column with this few values, or this seldom present.
 FEW_VALUES, SELDOM = 8, 0.25
 
@@ -54,12 +55,17 @@ def _stand_in(raw: Tensor, ordered: Tensor, ages: Tensor) -> Tensor:
 
 
 def refresh(state: State) -> State:
+    tiles = [_refresh(state | {"raw": raw}) for raw in state["raw"].split(TILE_COLUMNS, -1)]
+    return {name: torch.cat([tile[name] for tile in tiles], -1) for name in tiles[0]}
+
+
+def _refresh(state: State) -> State:
     used, tables = int(state["written"].max()), {}
     raw = state["raw"][:, :used].mT.nan_to_num(torch.inf, torch.inf, torch.inf).contiguous()
     ordered = _sort(raw)  # (streams, columns, rows)
     if "stand_in" in state:
-        tables["stand_in"] = torch.full_like(state["stand_in"], torch.nan)
-        if (ordered[..., -1] == torch.inf).any():
+        tables["stand_in"] = torch.full_like(state["raw"][:, :1], torch.nan)
+        if ((ordered[..., 0] < torch.inf) & (ordered[..., -1] == torch.inf)).any():  # a column has gaps
             written, slots = state["written"][:, None, None], torch.arange(raw.shape[-1], device=raw.device)
             ages = ((written - 1 - slots) % state["raw"].shape[1] + 1) * (slots < written)
             stand_in = _stand_in(raw, ordered, ages)
@@ -73,8 +79,9 @@ def refresh(state: State) -> State:
 
     # Deviations are capped relative to a typical non-zero one, so that no wild value sets the scale.
     deviation = torch.where(present, ordered - median, 0)
-    typical = deviation.abs().masked_fill(deviation == 0, torch.nan).nanmedian(-1, keepdim=True).values
-    typical = typical.nan_to_num(0).clamp_min(1e-290)  # in a constant column, any change is a large one
+    zeros = deviation.shape[-1] - deviation.count_nonzero(-1)[..., None]
+    typical = _sort(deviation.abs()).gather(-1, (zeros + deviation.shape[-1] - 1) // 2).nan_to_num(0)
+    typical = typical.clamp_min(1e-290)  # in a constant column, any change is a large one
     capped = (deviation / typical).clamp(-6, 6)
     mean = capped.sum(-1, keepdim=True) / count.clamp_min(1)
     variance = capped.square().sum(-1, keepdim=True) / count.clamp_min(1) - mean.square()

@@ -1,7 +1,7 @@
 """A stream's state: rings of its last rows, and tables that summarise them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
@@ -33,6 +33,9 @@ class Field:
     @property
     def width(self) -> int:
         return sum(self.widths.values())
+
+    def without(self, part: str) -> "Field":
+        return replace(self, parts={name: width for name, width in self.widths.items() if name != part})
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
         """Views of the parts, by name."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -223,10 +224,23 @@ class Bank:
         return [partial(self._refresh, due[start : start + size]) for start in range(0, len(due), size)]
 
     def _refresh(self, slots: list[int]) -> list[Chore]:
-        chosen = slice(slots[0], slots[0] + 1) if len(slots) == 1 else slots
+        """The model's is a chore of its own, since it rewrites what tells whether it is needed."""
         with own_settings(self.setup.device):
-            state = {name: tensor[chosen] for name, tensor in self.state.items()}
-            return [partial(self.store, chosen, scaling.refresh(state) | self.setup.model.refresh(state))]
+            index, state = self._chosen(slots)
+            scaler = scaling.refresh(state)
+            stale = list(compress(slots, self.setup.model.is_stale(state | scaler).tolist()))
+        return [partial(self.store, index, scaler), *[partial(self._summarise, stale)] * bool(stale)]
+
+    def _summarise(self, slots: list[int]) -> list[Chore]:
+        with own_settings(self.setup.device):
+            index, state = self._chosen(slots)
+            return [partial(self.store, index, self.setup.model.refresh(state))]
+
+    def _chosen(self, slots: list[int]) -> tuple[slice | list[int], State]:
+        """Neighbours are read in place."""
+        together = slice(slots[0], slots[0] + len(slots))
+        index = together if slots == list(range(together.start, together.stop)) else slots
+        return index, {name: tensor[index] for name, tensor in self.state.items()}
 
     def store(self, slots: slice | list[int], values: State) -> None:
         with torch.inference_mode():

@@ -61,7 +61,7 @@ def learn(banks: Banks, examples: Sequence[Example]) -> Chore:
     new.columns, new.classes = columns[-1], classes[-1]
     # Rows before this one are only skimmed: whatever that leaves out has been replaced by the end.
     exact_from = 0 if setup.model.mask.pinned else end - setup.model.settling_rows
-    exact_from -= exact_from % REFRESH_PERIOD
+    exact_from -= exact_from % setup.model.longest_wait
 
     with own_settings(setup.device):
         layout = old.bank.layout if old.bank else {}
@@ -74,7 +74,7 @@ def learn(banks: Banks, examples: Sequence[Example]) -> Chore:
                 state, layout = grow_state(state, layout, bank.layout), bank.layout
             for block, is_due in blocks(new.written, len(alike)):
                 _encode(bank, new, state, alike[block], is_skimmed=new.written < exact_from)
-                if is_due and new.written >= exact_from:
+                if is_due and new.written >= exact_from and setup.model.is_stale(state):
                     state |= setup.model.refresh(state)
     return partial(banks.overwrite, old, new, state)
 

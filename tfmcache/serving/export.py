@@ -75,8 +75,14 @@ def _trace(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs) -
 
 
 def _path(setup: Setup, shape: Shape, function: StepFunction, inputs: Inputs, is_full: bool) -> Path:
-    fingerprint, rows = setup.checkpoint.fingerprint, setup.ring_rows(setup.budget)
-    key = (_code_version(), fingerprint, rows, shape, function.__name__, inputs, is_full)
+    key = (
+        _code_version(),
+        setup.checkpoint.fingerprint,
+        repr(setup.layout(shape)),
+        function.__name__,
+        inputs,
+        is_full,
+    )
     return cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.graph"
 
 
@@ -136,7 +142,7 @@ def load_session(
 def _session(graph: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.enable_mem_reuse = False  # measured 4% faster on tensors this small
-    skipped = ["MatMulAddFusion"]  # it saves one operation and adds two reshapes
+    skipped = ["TransposeOptimizer"]  # it adds reshapes
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=skipped)
 
 

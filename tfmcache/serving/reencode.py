@@ -4,7 +4,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch.nn.functional import one_hot
 
 from tfmcache.errors import InputError
 from tfmcache.limits import MAX_BUDGET
@@ -43,14 +42,16 @@ class InContextClassifier:
             )
         self.classes_, codes = np.unique(y, return_inverse=True)
         self.columns, self.shape = x.shape[1], fit_shape(self.model, x.shape[1], len(self.classes_))
-        layout = self.model.layout(*self.shape, self.model.ring_rows(len(y)))
+        layout = self.model.kept_layout(
+            *self.shape, self.model.ring_rows(len(y)), self.model.has_memory(len(y))
+        )
         self.memory, recalled = self.model.long_memory(min(len(y), MAX_BUDGET)), None
         with own_settings(self.device, one_thread=False):
             if self.model.recalls:
                 self.memory, answers, _ = self.memory.advance(x, None, codes, self.shape.classes)
                 recalled = torch.from_numpy(answers)[None].to(self.device)
             self.state = empty_state(layout, 1, self.device)
-            labels = one_hot(torch.from_numpy(codes)[None], self.shape.classes).float().to(self.device)
+            labels = self.model.labels(torch.from_numpy(codes)[None], self.shape.classes).to(self.device)
             if self.skim and self.model.cacheable:  # any other model takes its context in one pass anyway
                 self._skim(self._rows(x), labels, recalled)
             else:

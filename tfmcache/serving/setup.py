@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -74,8 +75,8 @@ def pad_columns(rows: np.ndarray | Sequence[np.ndarray], columns: int) -> np.nda
     if len(rows) == 1 and len(rows[0]) == columns:
         return np.array(rows)
     padded = np.full((len(rows), columns), np.nan)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row[:columns]
+    for target, cells in [(padded, rows)] if isinstance(rows, np.ndarray) else zip(padded, rows, strict=True):
+        target[..., : cells.shape[-1]] = cells[..., :columns]
     return padded
 
 
@@ -138,7 +139,7 @@ class Setup:
         """A pickle names the weights, and opens with or without a GPU."""
         return _reload, (self.checkpoint.name, self.checkpoint.fingerprint, self.budget, str(self.device))
 
-    @property
+    @cached_property
     def model(self) -> Model:
         return self.checkpoint.model
 
@@ -168,7 +169,7 @@ class Setup:
 
     def layout(self, shape: Shape, written: int = MAX_BUDGET) -> Layout:
         """The state of a stream that has learned this many rows."""
-        return self.model.kept_layout(*shape, self.ring_rows(written))
+        return self.model.kept_layout(*shape, self.ring_rows(written), self.model.has_memory(self.budget))
 
     def state_bytes(self, columns: int, classes: int, written: int = MAX_BUDGET) -> int:
         fields = self.layout(self.shape(columns, classes), written).values()

@@ -41,6 +41,7 @@ class Batch(NamedTuple):
     what_ifs: int = 0  # last rows, which are asked about and never learned
     scaled: Scaled | None = None
     recalled: Tensor | None = None  # see long_streams.recall
+    has_memory: bool = False  # else `recalled` only tells which classes were learned
 
     def rows_from(self, first: int) -> "Batch":
         recalled = None if self.recalled is None else self.recalled[:, first:]
@@ -114,7 +115,10 @@ def draw_batch(config: TrainConfig, model: Model, seed: Sequence[int], drifts: S
     if model.recalls:
         # Rows that are asked about at once must not see each other's labels through the memory.
         late = config.rows if queries or config.validation == "split" else gap or what_ifs
-        batch = batch._replace(recalled=stretches(long_streams.recall(model, budget, x, y, classes, late)))
+        batch = batch._replace(
+            recalled=stretches(long_streams.recall(model, budget, x, y, classes, late)),
+            has_memory=model.has_memory(budget),
+        )
     if queries and not drifts and random.random() < 0.5:  # a context of any length, as users give
         context = rows - queries
         return batch.rows_from(
@@ -127,7 +131,7 @@ def scale_batch(model: Model, batch: Batch, queries: int = 0) -> Batch:
     """Does ahead of time what `predict_batch` would, as far as no weights are needed."""
     if batch.scaled or not model.cacheable:
         return batch
-    x, y, classes, history, gap, what_ifs, _, recalled = batch
+    x, y, classes, history, gap, what_ifs, _, recalled, _ = batch
     streams, rows, columns = x.shape
     learned, late = rows - gap - what_ifs - queries, None
     if gap:
@@ -148,11 +152,13 @@ def scale_batch(model: Model, batch: Batch, queries: int = 0) -> Batch:
 
 def predict_batch(model: Model, batch: Batch, queries: int = 0) -> tuple[Tensor, Tensor]:
     """Logits and true labels: test-then-train after the history, or for the last `queries` rows at once."""
-    x, y, classes, history, gap, what_ifs, scaled, answers = scale_batch(model, batch, queries)
+    x, y, classes, history, gap, what_ifs, scaled, answers, has_memory = scale_batch(model, batch, queries)
     streams, rows, columns = x.shape
     slots, learned = model.class_slots(classes), rows - gap - what_ifs - queries
     labels = model.labels(y[:, :learned], slots)
-    state = empty_state(model.layout(columns, slots, model.ring_rows(rows)), streams, x.device)
+    state = empty_state(
+        model.kept_layout(columns, slots, model.ring_rows(rows), has_memory), streams, x.device
+    )
 
     def recalled(start: int, stop: int) -> Tensor | None:
         return None if answers is None else answers[:, start:stop, 0]

@@ -42,7 +42,15 @@ def finetune(
             history = min(first, model.config.window) // REFRESH_PERIOD * REFRESH_PERIOD
             rows = slice(first - history, first + scored)
             part = None if recalled is None else recalled[:, rows]
-            batch = Batch(stream[:, rows], labels[:, rows], classes, history, 0, recalled=part)
+            batch = Batch(
+                stream[:, rows],
+                labels[:, rows],
+                classes,
+                history,
+                0,
+                recalled=part,
+                has_memory=model.has_memory(model.config.long_memory.budget),
+            )
             optimizer.zero_grad()
             losses, _ = loss_and_score(*predict_batch(model, batch, 0 if model.cacheable else scored // 4))
             losses.mean().backward()

@@ -16,12 +16,12 @@ class Lesson:
         self.taught: Learner | None = None
 
     def work(self, to_the_end: bool) -> Learner | None:
-        with plain_arithmetic():
-            # Taken out meanwhile, so that after an interrupt it starts again.
-            pieces, self.pieces = self.pieces or self.start(), None
-            if self.taught is None:
+        if self.taught is None:
+            with plain_arithmetic():
+                # Taken out meanwhile, so that after an interrupt it starts again.
+                pieces, self.pieces = self.pieces or self.start(), None
                 self.taught = next(filter(None, pieces)) if to_the_end else next(pieces)
-            self.pieces = pieces
+                self.pieces = pieces
         return self.taught
 
     def __reduce__(self) -> tuple[Any, ...]:

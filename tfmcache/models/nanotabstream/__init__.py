@@ -12,10 +12,11 @@ from tfmcache.models.base import LONGEST_GAP, UNSEEN_LOGIT, Model
 from tfmcache.models.config import ModelConfig, NumberStages
 from tfmcache.models.long_memory.memory import EXPERTS, FACTS
 from tfmcache.models.memory import Entry, Memory
-from tfmcache.models.nanotabstream import fits, recall, records, summary, votes
+from tfmcache.models.nanotabstream import fits, recall, records, staleness, summary, votes
 from tfmcache.models.nanotabstream import rows as row_stage
 from tfmcache.models.nanotabstream.layers import Axis, Named, copy_by_name, widths
 from tfmcache.models.nanotabstream.mixer import Mixer
+from tfmcache.models.schedule import REFRESH_PERIOD
 from tfmcache.models.state import Field, Layout, State, table
 
 
@@ -30,7 +31,8 @@ class NanoTabStream(Model):
         self.stages = stages = NumberStages(**vars(stages)) if self.regresses else stages
         self.recalls = stages.recall
         # Of every column, at any width: otherwise a refresh finds them anew, so that padding changes nothing.
-        self.keys_hold_bins = stages.long_votes and stages.key_bins and stages.binned_columns >= MAX_COLUMNS
+        has_every_bin = stages.binned_columns >= MAX_COLUMNS and stages.bins_beside_memory
+        self.keys_hold_bins = stages.long_votes and stages.key_bins and has_every_bin
         # The surprises, then the records that read them, then the hedge's record of the mixer.
         hedged = self.mask.default_budget * (stages.recall and stages.hedge)
         self.settling_rows = 2 * max(stages.horizons, default=0) + hedged
@@ -59,6 +61,10 @@ class NanoTabStream(Model):
             "facts": FACTS * stages.recall,
         }
         self.values_per_class = votes.layout(stages, 1, 1, 1)["long_values"].width
+        if stages.longest_wait % REFRESH_PERIOD:
+            raise InputError(f"nanotabstream.longest_wait must be a multiple of {REFRESH_PERIOD}")
+        if experts["long_corrected"] and not self.regresses:  # else no stored answers show a drift
+            self.longest_wait = stages.longest_wait
         self.summary = summary.Summary(stages)
         self.heads = votes.VoteHeads(stages, situation)
         self._read_out(experts, mixer_inputs)
@@ -91,6 +97,10 @@ class NanoTabStream(Model):
         if stages.recall and stages.hedge:
             fields["hedges"] = Field(rows, {"gain": 1}, as_predicted=stages.late_records)
         return fields
+
+    def beside_memory(self, layout: Layout) -> Layout:
+        unused = {} if self.stages.bins_beside_memory else {"long_keys": "bins", "bin_table": "contrast"}
+        return layout | {name: layout[name].without(part) for name, part in unused.items()}
 
     def _shared_layout(self, columns: int, classes: int, rows: int) -> Layout:
         """What both tasks have."""
@@ -142,7 +152,7 @@ class NanoTabStream(Model):
         lateness = torch.cat([gap.clamp_max(1), (gap.clamp_max(LONGEST_GAP) + 1).log() / 3], -1)
         inputs, kernels = {"lateness": lateness.expand(-1, count, -1)}, None
         if scored := [name for name in ("surprises", "records") if name in fields]:
-            kernels = records.age_kernels(memory.ages(scored[0]), stages.horizons)
+            kernels = records.age_kernels(memory, scored[0], stages.horizons)
             if self.is_surprised:
                 surprise = records.read_record("surprises", _overconfidence(rows), kernels, count, memory)
                 inputs["surprise"] = surprise.flatten(2)
@@ -151,7 +161,7 @@ class NanoTabStream(Model):
         inputs["row"], answers = self.heads(rows, parts, inputs, rings, fields, memory)
         if sharp := [vote for name, vote in answers.items() if name.endswith("concentration")]:
             inputs["concentration"] = (torch.cat(sharp, 2).flatten(2) + 1e-4).log()
-        totals = memory.ages("long_values").sign() @ rings["long_values"]
+        totals = memory.seen("long_values") @ rings["long_values"]
         counts = fields["long_values"].split(totals)["labels"]
         if stages.class_shares:
             shares = counts / counts.sum(-1, keepdim=True).clamp_min(1)
@@ -163,6 +173,12 @@ class NanoTabStream(Model):
         fitted = labels.new_zeros(*labels.shape[:2], len(self.fits), labels.shape[-1])
         with torch.autocast(cells.device.type, enabled=False):
             self._describe(cells, self._fields(memory.state), memory, fitted)
+
+    def is_stale(self, state: State) -> Tensor:
+        if self.longest_wait == REFRESH_PERIOD:
+            return super().is_stale(state)
+        ages = self.mask.ages(state["written"], state["long_values"].shape[1])
+        return staleness.is_stale(state, self._fields(state), ages, self.longest_wait)
 
     def refresh(self, state: State) -> State:
         """Summarise the long ring, and rewrite what depends on that in the keys and values."""
@@ -194,7 +210,9 @@ class NanoTabStream(Model):
     def _fields(self, state: State) -> Layout:
         """The layout that this state has."""
         columns, (_, rows, width) = int(state["centre"].shape[-1]), map(int, state["long_values"].shape)
-        return self.kept_layout(columns, width // self.values_per_class, rows)
+        size = columns, width // self.values_per_class, rows
+        is_lean = int(state["long_keys"].shape[-1]) < self.kept_layout(*size)["long_keys"].width
+        return self.kept_layout(*size, has_memory=is_lean)
 
     def _describe(
         self, cells: Tensor, fields: Layout, memory: Memory, fitted: Tensor | None = None

@@ -13,7 +13,7 @@ from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream.layers import Axis, Named
 
 CLASS_GROUPS = 8  # more classes are folded together, which bounds the tables
-INDEX_CELLS = 1 << 21  # counted in one call, which bounds the working memory of wide rows
+TILE_COLUMNS = 32  # counted in one call, so that wide rows stay in a CPU's cache
 BIN_EDGE = 0.5137  # not one half, to keep common tied ranks away from a bin's edge
 SEGMENT_ENDS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792)  # ages; the last is open
 SEGMENTS = len(SEGMENT_ENDS) + 1
@@ -55,16 +55,19 @@ class Binned(NamedTuple):
     def tabulate(self, keys: Tensor, size: int, weights: Tensor) -> Tensor:
         """Weighted counts (streams, tables, size, columns, bins, groups) by keys (streams, rows, tables)."""
         streams, _, columns = self.bin.shape
-        tables, stride = keys.shape[-1], columns * self.bins * self.groups
-        column_bin = torch.arange(columns, device=keys.device) * self.bins + self.bin
-        cell = column_bin * self.groups + self.group[..., None]
-        weight = (self.present * weights[..., None]).flatten(1)[:, None]
-        counts, step = weights.new_zeros(streams, tables, size * stride), max(INDEX_CELLS // cell.numel(), 1)
-        starts = keys.mT.contiguous() * stride  # so that the index flattens with no copy
-        for part in (slice(first, first + step) for first in range(0, tables, step)):
-            index = (starts[:, part, :, None] + cell[:, None]).flatten(2)
-            counts[:, part].scatter_add_(2, index, weight.expand_as(index))
-        return counts.view(streams, tables, size, columns, self.bins, self.groups)
+        tables, cells, parts = keys.shape[-1], self.bins * self.groups, []
+        for part in (slice(first, first + TILE_COLUMNS) for first in range(0, columns, TILE_COLUMNS)):
+            bins = self.bin[..., part]
+            stride = bins.shape[-1] * cells
+            cell = bins * self.groups + (
+                torch.arange(0, stride, cells, device=keys.device) + self.group[..., None]
+            )
+            weight = (self.present[..., part] * weights[..., None]).flatten(1)
+            counts = weights.new_zeros(tables, streams, size * stride)
+            for own, start in zip(counts, (keys * stride).split(1, -1), strict=True):
+                own.scatter_add_(1, (start + cell).flatten(1), weight)
+            parts.append(counts.view(tables, streams, size, -1, self.bins, self.groups).transpose(0, 1))
+        return torch.cat(parts, 3)
 
 
 def bin_rows(history: Named, labels: Tensor, bins: int) -> Binned:
@@ -133,7 +136,7 @@ def column_evidence(
     `column_features` are (streams, columns, width) and `bin_features` (streams, columns, bins, 1). Also:
 
         present           (streams, columns, 1)
-        top               (streams, top columns): the numbers of the most telling ones
+        ranked, top       (streams, columns or top columns): their numbers, the most telling first
         contrast          (streams, columns, bins, bins): how differently two bins are labelled
         conditional_gain  (streams, top columns, bins, 2, columns): a column's gain given a top one's bin
     """
@@ -145,7 +148,8 @@ def column_evidence(
     ranked = gain[..., 0]
     if config.break_ties:
         ranked = ranked * (1 - TIE_MARGIN * torch.arange(ranked.shape[1], device=ranked.device))
-    top = ranked.sort(descending=True, stable=True).indices[:, : config.top_columns]
+    ranked = ranked.sort(descending=True, stable=True).indices
+    top = ranked[:, : config.top_columns]
 
     per_bin = table.sum(-1, keepdim=True)
     total = per_bin.sum(-2, keepdim=True) + 1e-6
@@ -153,6 +157,7 @@ def column_evidence(
     shares = (table + SHARE_PRIOR_ROWS * prior) / (per_bin + SHARE_PRIOR_ROWS)
     found = {
         "present": present,
+        "ranked": ranked,
         "top": top,
         "relevance": _log_gain(gain),
         "gains": _log_gain(gains),

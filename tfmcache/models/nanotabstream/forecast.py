@@ -80,7 +80,7 @@ class Forecaster(nn.Module):
         held = past("answers", {"answers": origin + answers.double() * frame["scale"]})
         errors = ((held["labels"] - held["answers"]) * (1 / frame["noise"])).float().abs()
         scores = torch.cat([errors.clamp_max(LARGEST_ERROR), errors.clamp_max(LARGEST_SQUARED).square()], -1)
-        kernels = records.age_kernels(memory.ages("answers"), self.config.horizons).flatten(1, 2)
+        kernels = records.age_kernels(memory, "answers", self.config.horizons).flatten(1, 2)
         count = kernels @ held["one"].float()
         usual = (1 - count).relu()  # stands in for a record that is empty
         logs = ((kernels @ scores + usual) / (count + usual) + 1e-12).log()
@@ -117,7 +117,7 @@ class Forecaster(nn.Module):
             "mixture": origin + mixed.double() * frame["scale"],
             "spread": spread.double() * frame["scale"],
         }
-        kernels = records.age_kernels(memory.ages("mixtures"), list(DRIFT_HORIZONS)).flatten(1, 2)
+        kernels = records.age_kernels(memory, "mixtures", list(DRIFT_HORIZONS)).flatten(1, 2)
         drifts = kernels @ _errors(past("mixtures", raw)).clamp(-LARGEST_DEVIATION, LARGEST_DEVIATION)
         drifts = (drifts / (kernels.sum(-1, keepdim=True) + 0.25)).reshape(
             len(drifts), -1, len(DRIFT_HORIZONS)

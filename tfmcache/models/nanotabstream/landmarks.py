@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream.layers import Axis, Dense, Named, mlp
 from tfmcache.models.nanotabstream.rows import TRAITS, soft_bins
+from tfmcache.models.products import product
 from tfmcache.models.state import Field, table
 
 OLDEST = 1024  # of the landmarks' ages, which are closer together among the newest rows
@@ -55,27 +56,18 @@ class Landmarks(nn.Module):
         ages, top, count = history["ages"], found["top"], self.config.landmarks
         held, index = (ages > 0).sum(1, keepdim=True), torch.arange(count, device=ages.device)
         ranks = index + (held.clamp_max(OLDEST) - count).clamp_min(0) * index * index // count**2
-        slots = (
-            ages.masked_fill(ages == 0, torch.inf).argsort(1).gather(1, ranks.minimum(held - 1))[..., None]
-        )
-        own: Named = {
-            n: history[n].take_along_dim(slots, 1)
-            for n in ("level", "position", "present", "traits")
-            if n in history
-        }
-        middles = torch.arange(self.config.bins, device=ages.device).float()
-
-        def top_bins(rows: Named) -> Tensor:
-            position, present = (
-                rows[n].take_along_dim(top[:, None], 2)[..., None] for n in ("position", "present")
-            )
-            return soft_bins(position, present, middles)
+        numbered = torch.arange(ages.shape[1], device=ages.device).expand_as(ages)
+        by_age = ranks.new_zeros(len(ages), ages.shape[1] + 1).scatter(1, ages.long(), numbered)
+        slots = by_age.gather(1, (ranks + 1).minimum(held))
+        stream = torch.arange(len(ages), device=ages.device)[:, None]
+        parts = "level", "position", "present", "top_bins", "traits"
+        own: Named = {name: history[name][stream, slots] for name in parts if name in history}
 
         # A token for each of a landmark's cells, (streams, landmarks, columns, cell_width).
-        present, bins = own["present"][..., None], top_bins(own)
-        cells = (soft_bins(own["position"][..., None], present, middles).transpose(1, 2) @ tokens).transpose(
-            1, 2
-        )
+        present, bins = own["present"][..., None], own["top_bins"].unflatten(2, (-1, self.config.bins))
+        middles = torch.arange(self.config.bins, device=ages.device).float()
+        every_bin = soft_bins(own["position"][..., None], present, middles)
+        cells = (every_bin.transpose(1, 2) @ tokens).transpose(1, 2)
         gains = present.new_zeros(*present.shape[:3], 2)
         if "conditional_gain" in found:
             gains = (
@@ -100,7 +92,8 @@ class Landmarks(nn.Module):
             bins.transpose(1, 2) @ found["contrast"].take_along_dim(top[..., None, None], 1)
         ).transpose(1, 2)
         offset = (level * (own["level"].square() + 1)).sum(-1, keepdim=True) + same.sum(2)
-        parts = {"one": -offset, "level": 2 * level * own["level"], "level_squares": -level}
-        landmarks = field.join(parts | {"top_bins": (same * bins - like * contrast).flatten(2)})
-        rows = history | {"one": torch.ones_like(ages)[..., None], "top_bins": top_bins(history).flatten(2)}
-        return landmarks, closeness(rows, field, landmarks), penalty[..., 0]
+        terms = {"one": -offset, "level": 2 * level * own["level"], "level_squares": -level}
+        landmarks = field.join(terms | {"top_bins": (same * bins - like * contrast).flatten(2)})
+        rows = history | {"one": torch.ones_like(ages)[..., None]}
+        by_row = torch.cat([rows[name].mT for name in field.widths], 1)  # as the fit takes them
+        return landmarks, product(landmarks, by_row).exp().mT, penalty[..., 0]

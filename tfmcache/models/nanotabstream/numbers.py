@@ -100,7 +100,7 @@ class Framed(Memory):
     def __init__(self, memory: Memory, fields: Layout, rows: int) -> None:
         super().__init__(memory.state, memory.mask)
         self.memory, self.fields, self.frame = memory, fields, read_frame(memory.state)
-        self.ages, self.bias, self.position = memory.ages, memory.bias, memory.position  # type: ignore[method-assign]
+        self._view, self.position = memory._view, memory.position  # type: ignore[method-assign]
 
         # The last three targets, (streams, rows, 1) each. A young stream repeats its first.
         ring, ages = (

@@ -48,7 +48,7 @@ def hedge(logits: Tensor, rows: Named, timely: Tensor | None, memory: Memory) ->
     shift = torch.where(logits > UNSEEN_LOGIT, ((linear + HEDGE_FLOOR).log() - own) * reach, 0.0)
     gains = ((own + shift).softmax(-1) + HEDGE_FLOOR) / (own.exp() + HEDGE_FLOOR)
     past = memory.read("hedges", lambda labels: (labels * gains.detach().log()).sum(-1, keepdim=True))
-    weight = (memory.ages("hedges").sign() @ past * HEDGE_RATE + HEDGE_START).sigmoid()
+    weight = (memory.seen("hedges") @ past * HEDGE_RATE + HEDGE_START).sigmoid()
     return logits + shift * (weight if timely is None else weight * timely)
 
 

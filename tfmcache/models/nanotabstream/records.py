@@ -6,6 +6,7 @@ from torch import Tensor
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.memory import Entry, Memory
 from tfmcache.models.nanotabstream.layers import Axis, column, names, repeated
+from tfmcache.models.products import product
 from tfmcache.models.state import Field
 
 PRIOR_ROWS = 8  # of zero scores, which keep a young record near zero
@@ -21,10 +22,11 @@ def field(config: NanoTabStreamConfig, scores: Axis, rows: int, as_predicted: bo
     return Field(min(max(config.horizons), rows), parts, as_predicted=as_predicted)
 
 
-def age_kernels(ages: Tensor, horizons: list[int]) -> Tensor:
-    """(streams, rows, keys) -> (streams, rows, horizons, keys): a parabola that ends past each horizon."""
-    ages, ends = ages[:, :, None], column(ages.device, *((horizon + 1) ** 2 for horizon in horizons))
-    return (ages.sign() - ages * ages / ends).relu()
+def age_kernels(memory: Memory, ring: str, horizons: list[int]) -> Tensor:
+    """(streams, rows, horizons, keys): a parabola that ends past each horizon."""
+    ages = memory.ages(ring)[:, :, None]
+    ends = column(ages.device, *((horizon + 1) ** 2 for horizon in horizons))
+    return (memory.seen(ring)[:, :, None] - ages * ages / ends).relu()
 
 
 def timeliness(gap: Tensor) -> Tensor:
@@ -46,8 +48,8 @@ def read_record(
     def counted(labels: Tensor) -> Tensor:
         return torch.cat([torch.ones_like(labels[..., :1]), scores(labels).detach()], -1)
 
-    sums = (kernels.flatten(1, 2) @ memory.read(name, counted)).unflatten(1, kernels.shape[1:3])
+    sums = product(kernels.flatten(1, 2), memory.read(name, counted)).unflatten(1, kernels.shape[1:3])
     if timely is not None:
-        given = (kernels.flatten(1, 2) @ memory.read(f"given_{name}", counted)).view_as(sums)
+        given = product(kernels.flatten(1, 2), memory.read(f"given_{name}", counted)).view_as(sums)
         sums = sums + (given - sums) * timely[..., None]
     return (sums / (sums[..., :1] + PRIOR_ROWS)).expand(-1, rows, -1, -1)  # queries may share one past

@@ -1,71 +1,127 @@
-"""Regressions as layers: a few unrolled, preconditioned steps."""
+"""Regressions as layers: a few unrolled, preconditioned steps, which several fits take together.
+
+Labels are (streams, classes, rows), weights (streams, fits, rows) and answers (streams, fits, classes, rows).
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tfmcache.models.base import UNSEEN_LOGIT
+from tfmcache.models.products import product
 
 MAX_LOGIT_CHANGE = 3.0  # root mean square per step: Newton steps overshoot while probabilities are small
 CURVATURE = 0.1  # a typical p(1 - p), so that one preconditioner serves every class and step
 RIDGE_PENALTY = 0.2  # of the softmax's, since a number tells more than a class
 
 
-def _preconditioner(features: Tensor, weights: Tensor, penalty: Tensor, jitter: float) -> Tensor:
-    """The relative jitter keeps the matrix positive definite in float32 when columns are copies."""
-    with torch.no_grad():
-        hessian = (features * weights) @ features.mT + penalty[:, 0].diag_embed()
-        hessian.diagonal(dim1=1, dim2=2).mul_(1 + jitter)
-        return torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)
+class Design:
+    """Each fit's features (streams, width, rows), which start with a row of ones, and their penalties.
+
+    The fits' coefficients lie side by side, (streams, classes, widths), so that one operation steps them all.
+    """
+
+    def __init__(self, features: Sequence[Tensor], penalty: Tensor) -> None:
+        self.features, self.penalty = features, penalty[:, None]
+        self.widths = [own.shape[1] for own in features]
+        self.members = torch.block_diag(*map(penalty.new_ones, self.widths))  # (fits, widths)
+
+    def answers(self, coefficients: Tensor) -> Tensor:
+        return torch.stack(list(map(torch.bmm, coefficients.split(self.widths, 2), self.features)), 1)
+
+    def descent(self, errors: Tensor, coefficients: Tensor, inverses: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The steepest direction, and the preconditioned one."""
+        slopes = map(torch.bmm, errors.unbind(1), (own.mT for own in self.features))
+        steepest = torch.cat(list(slopes), 2) - self.penalty * coefficients
+        return steepest, torch.cat(list(map(torch.bmm, steepest.split(self.widths, 2), inverses)), 2)
+
+    @torch.no_grad()
+    def inverses(self, weights: Tensor, jitter: float) -> list[Tensor]:
+        """The relative jitter keeps a matrix positive definite in float32 when columns are copies."""
+        found = []
+        for own, weight, penalty in zip(
+            self.features, weights.split(1, 1), self.penalty[:, 0].split(self.widths, 1), strict=True
+        ):
+            hessian = product(own * weight, own.mT)
+            hessian.diagonal(dim1=1, dim2=2).add_(penalty).mul_(1 + jitter)
+            found.append(torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L))
+        return found
+
+    def dot(self, first: Tensor, second: Tensor) -> Tensor:
+        """(streams, fits)."""
+        return (first * second).sum(1) @ self.members.T
+
+    def scaled(self, coefficients: Tensor, factors: Tensor) -> Tensor:
+        return coefficients * (factors @ self.members)[:, None]
 
 
-def fit_ridge(
-    features: Tensor, labels: Tensor, weights: Tensor, penalty: Tensor, steps: int
-) -> tuple[Tensor, Tensor]:
+def fit_ridge(design: Design, labels: Tensor, weights: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """As `fit_softmax`, for the squared error. Newton's later steps take out the jitter and the rounding."""
-    penalty = penalty * RIDGE_PENALTY
-    preconditioner = _preconditioner(features, weights, penalty, 1e-4)
-    coefficients, answers = labels.new_zeros(*labels.shape[:2], features.shape[1]), torch.zeros_like(labels)
+    design = Design(design.features, design.penalty[:, 0] * RIDGE_PENALTY)
+    inverses, answers = design.inverses(weights, 1e-4), labels.new_zeros(())
+    coefficients = labels.new_zeros(*labels.shape[:2], sum(design.widths))
     for _ in range(steps):
-        descent = ((labels - answers) * weights) @ features.mT - penalty * coefficients
-        coefficients = coefficients + descent @ preconditioner
-        answers = coefficients @ features
+        errors = (labels[:, None] - answers) * weights[:, :, None]
+        coefficients = coefficients + design.descent(errors, coefficients, inverses)[1]
+        answers = design.answers(coefficients)
     return coefficients, answers
 
 
+def class_shares(labels: Tensor, weights: Tensor) -> Tensor:
+    """(streams, fits, classes, 1), where a class with no row has none."""
+    counts = (weights @ labels.mT + 1) * labels.amax(-1)[:, None]
+    return (counts / counts.sum(-1, keepdim=True))[..., None]
+
+
 def fit_softmax(
-    features: Tensor, labels: Tensor, weights: Tensor, penalty: Tensor, steps: int
+    design: Design, labels: Tensor, weights: Tensor, strides: Tensor, noise: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Coefficients (streams, classes, width) that lower the weighted, penalised log-loss, and their answers.
+    """Coefficients that lower the weighted, penalised log-loss, and their answers.
 
-    features is (streams, width, rows) and starts with a row of ones; labels is (streams, classes, rows);
-    weights is (streams, 1, rows) and penalty (streams, 1, width). Gradients flow to the last two.
+    It takes a step of conjugate gradients for each of the strides (steps, fits), which scale it. With `noise`
+    (streams, fits), the odds that a label was drawn at random, a row counts by the chance that its was not.
     """
-    counts = (labels * weights).sum(-1, keepdim=True)
-    absent = (labels.sum(-1, keepdim=True) == 0) * UNSEEN_LOGIT
-    preconditioner = _preconditioner(features, CURVATURE * weights, penalty, 1e-3)
-
-    def dot(first: Tensor, second: Tensor) -> Tensor:
-        return (first * second).sum((1, 2), keepdim=True)
-
-    intercept = ((counts + 1) / (counts.sum(1, keepdim=True) + 1)).log() * (absent == 0)
-    coefficients = torch.nn.functional.pad(intercept, (0, features.shape[1] - 1))
-    logits = (intercept + absent).expand_as(labels)
-    total_weight = counts.sum(1, keepdim=True) + 1e-6
+    inverses, shares = design.inverses(CURVATURE * weights, 1e-3), class_shares(labels, weights)
+    is_absent, labels, weights = shares == 0, labels[:, None], weights[:, :, None]
+    intercepts = (shares + is_absent).log()
+    coefficients = intercepts[..., 0].mT @ (design.members.cumsum(1) == 1).float().mul(design.members)
+    logits = intercepts + is_absent * UNSEEN_LOGIT
+    chance = None if noise is None else noise[..., None, None] * (shares * labels).sum(2, True) + 1e-9
     direction = previous = torch.zeros_like(coefficients)
-    previous_slope = torch.full_like(total_weight, torch.inf)
-    for _ in range(steps):  # of conjugate gradients
-        probabilities = logits.softmax(1)
-        descent = ((labels - probabilities) * weights) @ features.mT - penalty * coefficients
-        preconditioned = descent @ preconditioner
+    previous_slope, counted = weights.new_tensor(torch.inf), weights
+    for stride in strides:
+        probabilities = logits.softmax(2)
+        if chance is not None:
+            hits = (probabilities * labels).sum(2, True)
+            counted = weights * (hits / (hits + chance))
+        descent, preconditioned = design.descent((labels - probabilities) * counted, coefficients, inverses)
         with torch.no_grad():
-            momentum = (dot(preconditioned, descent - previous) / previous_slope).clamp(0, 1)
-            previous, previous_slope = descent, dot(preconditioned, descent) + 1e-3
-        direction = preconditioned + momentum * direction
-        change = direction @ features
+            momentum = (design.dot(preconditioned, descent - previous) / previous_slope).clamp(0, 1)
+            previous, previous_slope = descent, design.dot(preconditioned, descent) + 1e-3
+        direction = preconditioned + design.scaled(direction, momentum)
+        change = design.answers(direction)
         with torch.no_grad():
-            centred = (change - (probabilities * change).sum(1, keepdim=True)).square() * weights
-            curvature = dot(centred, probabilities) + dot(penalty * direction, direction)
-            limit = MAX_LOGIT_CHANGE * (total_weight / (dot(centred, labels) + 1e-9)).sqrt()
-            length = (dot(descent, direction) / (curvature + 1e-6)).relu().minimum(limit)
-        coefficients, logits = coefficients + length * direction, logits + length * change
-    return coefficients, logits.softmax(1)
+            centred = (change - (probabilities * change).sum(2, True)).square() * counted
+            curvature = (centred * probabilities).sum((2, 3)) + design.dot(
+                design.penalty * direction, direction
+            )
+            mean_square = ((centred * labels).sum((2, 3)) + 1e-9) / (counted.sum((2, 3)) + 1e-6)
+            length = (design.dot(descent, direction) / (curvature + 1e-6)).relu()
+            length = length.minimum(MAX_LOGIT_CHANGE * mean_square.rsqrt())
+        length = length * stride
+        coefficients = coefficients + design.scaled(direction, length)
+        logits = torch.addcmul(logits, change, length[..., None, None])
+    return coefficients, logits.softmax(2)
+
+
+def calibration(answers: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """A scale and a floor (streams, fits, classes, 1) that blend the answers with the classes' shares.
+
+    A fit that discounts random labels draws a sharp border, and leaves those labels out of its answers.
+    """
+    shares = class_shares(labels, weights)
+    claimed = (answers - shares) * weights[:, :, None]
+    met, made = ((claimed * (part - shares)).sum((2, 3), True) + 1e-3 for part in (labels[:, None], answers))
+    kept = (met / made).clamp(0, 1)
+    return kept * shares.sign(), (1 - kept) * shares

@@ -77,7 +77,7 @@ class NanoTabStreamRegressor(NanoTabStream):
 def _corrected(framed: Framed) -> Tensor:
     past = framed.targets("lags")
     errors = torch.cat([past["labels"] - past[name] for name in CORRECTED], -1)
-    kernels = records.age_kernels(framed.ages("lags"), ERROR_HORIZONS).flatten(1, 2)
+    kernels = records.age_kernels(framed, "lags", ERROR_HORIZONS).flatten(1, 2)
     means = kernels @ errors / (kernels.sum(-1, keepdim=True) + 0.1)
     means = means.reshape(len(means), -1, len(ERROR_HORIZONS), len(CORRECTED), 2)
     return (framed.estimates[:, :, None, : len(CORRECTED)] + means).flatten(2, 3)

@@ -82,6 +82,13 @@ def soft_bins(position: Tensor, present: Tensor, middles: Tensor) -> Tensor:
     return (present - (position - middles).abs()).relu()
 
 
+def top_bins(rows: Named, top: Tensor, bins: int) -> Tensor:
+    """Of the columns that top (streams, top columns) names, (streams, rows, top columns * bins)."""
+    stream = torch.arange(len(top), device=top.device)[:, None]
+    position, present = (rows[name].mT[stream, top, None] for name in ("position", "present"))
+    return soft_bins(position, present, column(top.device, *range(bins))).flatten(1, 2).mT  # rows vectorise
+
+
 def traits(rows: Named, labels: Tensor) -> Tensor:
     """How typical a row was of its class when it arrived, (streams, rows, TRAITS)."""
     agreement = (rows["neighbours"] * labels[:, :, None]).sum(-1) - 0.5

@@ -12,7 +12,7 @@ from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream import evidence, fits, landmarks
 from tfmcache.models.nanotabstream.evidence import COMPARISONS, SEGMENTS
 from tfmcache.models.nanotabstream.layers import Axis, Named, mlp, names, widths
-from tfmcache.models.nanotabstream.rows import TRAITS
+from tfmcache.models.nanotabstream.rows import TRAITS, top_bins
 from tfmcache.models.state import Layout, State, table
 
 BELIEFS = 2  # profiles of trust over age that the votes may use; the evidence uses the first
@@ -64,6 +64,7 @@ class Summary(nn.Module):
             self.log_penalty = nn.Parameter(torch.tensor(starts))
         if config.kernel_fit:
             self.landmarks = landmarks.Landmarks(config)
+        self.solver = fits.Solver(config) if fits.is_robust(config) else None
 
     def forward(self, history: Named, fields: Layout) -> tuple[State, Named]:
         """The summary's tables, and for each slot its log trust ("beliefs") and each fit's probabilities."""
@@ -122,6 +123,7 @@ class Summary(nn.Module):
             tables["conditional_gain"] = found["conditional_gain"].flatten(3).flatten(1, 2)
 
         # Fit the regressions, with a weight for each row and a penalty for each column.
+        history = history | {"top_bins": top_bins(history, found["top"], config.bins)}
         if config.kernel_fit:
             tables["landmarks"], closeness, penalty = self.landmarks(
                 history, found, cells, context, fields["landmarks"]
@@ -130,8 +132,11 @@ class Summary(nn.Module):
         if "coefficients" in fields:
             penalty = (self.penalise(columns) + self.log_penalty - relevance).clamp(*LOG_PENALTY_RANGE).exp()
             weights = (fit_trust.exp() * filled[..., None]).mT
-            fitted = fits.fit(config, history, found["top"], weights, penalty, fields["coefficients"])
-            tables |= {"coefficients": fitted[0]} | ({"known": known} if "known" in fields else {})
+            learned = self.solver(context) if self.solver else None
+            fitted = fits.fit(
+                config, history, found["ranked"], weights, penalty, fields["coefficients"], learned
+            )
+            tables |= fitted[0] | ({"known": known} if "known" in fields else {})
             slots |= fitted[1]
         return tables, slots
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tfmcache.models.products import product
+
 TILE_ROWS = 32  # of queries whose products with a ring fit a CPU's cache
 
 
@@ -47,5 +49,6 @@ def attend(
     per_stream = (term.expand(streams, rows, -1, -1) for term in terms)
     for own_queries, own_keys, own_values, *own_terms in zip(queries, keys, values, *per_stream, strict=True):
         for tile, *tile_terms in zip(*(x.split(TILE_ROWS) for x in (own_queries, *own_terms)), strict=True):
-            tallies.append(read(tile @ own_keys.T, own_values, *tile_terms))
+            products = product(tile.flatten(0, 1)[None], own_keys.T[None])[0]
+            tallies.append(read(products.unflatten(0, tile.shape[:2]), own_values, *tile_terms))
     return torch.cat(tallies).unflatten(0, (streams, rows))

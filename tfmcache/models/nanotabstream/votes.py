@@ -295,7 +295,7 @@ class VoteHeads(nn.Module):
             queries = _queries(terms, parts, ["level"], _key_fits(config, "long"))
             if config.drift_trust:
                 queries["beliefs"] = terms["beliefs"] + 1 / BELIEFS
-            if config.key_bins:
+            if "bins" in fields["long_keys"].widths:
                 same = terms["same_bin"][..., None] * rows["bins"][:, :, None]
                 unlike = terms["like_bin"][..., None] * looked_up["contrast"][:, :, None]
                 queries["bins"] = _key_bins(config, same - unlike)
