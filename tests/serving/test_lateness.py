@@ -57,8 +57,8 @@ def test_a_prediction_that_is_not_kept_leaves_no_trace():
 
 
 def label(tracker, key, written):
-    own, *outcome = tracker.match(key, written)
-    tracker.settle(key, *outcome)
+    own, outcome = tracker.match(key, written)
+    tracker.settle(key, outcome)
     return own
 
 
@@ -75,6 +75,21 @@ def test_irregular_delays_give_a_typical_one_which_follows_a_change():
         tracker.note(row, written + row, None, None)
         label(tracker, row, written + row)
     assert tracker.delay == 0
+
+
+@pytest.mark.parametrize("delay", [0, 7, 100])
+@pytest.mark.parametrize("change", [0.5, 0.05])
+def test_a_steady_delay_is_found_among_rows_that_keep_recurring(delay, change):
+    keys = (np.random.default_rng(0).random(900) < change).cumsum() % 3
+    tracker, found = Lateness(), []
+    for row, key in enumerate(keys.tolist()):
+        tracker.note(key, max(row - delay, 0), None, None)
+        if row >= delay:
+            label(tracker, int(keys[row - delay]), row - delay)
+        if row % 100 == 0:
+            tracker = Lateness.from_arrays(**tracker.arrays())
+        found.append(tracker.delay)
+    assert set(found[500:]) == {delay} and tracker.count <= 3 * (delay > 0)
 
 
 def test_memory_is_bounded_and_a_flood_of_queries_displaces_only_its_own():

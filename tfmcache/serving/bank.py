@@ -17,7 +17,7 @@ from tfmcache.models.schedule import next_refresh
 from tfmcache.models.state import State, empty_state
 from tfmcache.serving import step
 from tfmcache.serving.host import own_settings, untouched_like
-from tfmcache.serving.lateness import Lateness, row_key
+from tfmcache.serving.lateness import Lateness, Outcome, row_key
 from tfmcache.serving.onnx_runtime import OnnxRuntime
 from tfmcache.serving.runtimes import CudaGraphRuntime, EagerRuntime, StepFunction
 from tfmcache.serving.setup import Setup, Shape, pad_columns
@@ -148,15 +148,15 @@ class Bank:
             kept = records.copy() if self.late and records is not None else None
             query.cache.lateness.note(row_key(query.row), query.cache.written, query.gap, kept)
 
-    def match(self, example: Example, entry: np.ndarray) -> tuple[tuple[Any, ...], bool]:
+    def match(self, example: Example, entry: np.ndarray) -> tuple[tuple[int, Outcome], bool]:
         """What `Lateness.settle` takes, and whether the entry got the records of the row's prediction."""
         lateness, written = example.cache.lateness, example.cache.written
         key = row_key(example.row) if lateness.waiting else 0
-        own, left, delays = lateness.match(key, written)
+        own, outcome = lateness.match(key, written)
         if not (self.late and own and written):
-            return (key, left, delays), False
+            return (key, outcome), False
         entry[self.records] = 0 if own.records is None else self.setup.model.bind(own.records, example.y)
-        return (key, left, delays), True
+        return (key, outcome), True
 
     def learn(self, examples: Sequence[Example]) -> list[Chore]:
         """Encodes one row for each of these streams, and returns the chore that stores them."""

@@ -1,7 +1,7 @@
 """Rewrites an ONNX graph of fixed sizes without its axes of length one.
 
 A step has one stream and one row, so a quarter of its operations only add or drop such axes, and each costs
-as much as a small sum.
+as much as a small sum. Joins that are only joined again, or taken apart, go too.
 """
 
 import math
