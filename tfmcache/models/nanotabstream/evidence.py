@@ -59,9 +59,8 @@ class Binned(NamedTuple):
         for part in (slice(first, first + TILE_COLUMNS) for first in range(0, columns, TILE_COLUMNS)):
             bins = self.bin[..., part]
             stride = bins.shape[-1] * cells
-            cell = bins * self.groups + (
-                torch.arange(0, stride, cells, device=keys.device) + self.group[..., None]
-            )
+            cell = bins * self.groups + self.group[..., None]
+            cell += torch.arange(0, stride, cells, device=keys.device)
             weight = (self.present[..., part] * weights[..., None]).flatten(1)
             counts = weights.new_zeros(tables, streams, size * stride)
             for own, start in zip(counts, (keys * stride).split(1, -1), strict=True):

@@ -24,7 +24,8 @@ TERMS = {
 # These take `fitted_columns`. The other terms take the top columns only, which bounds the solver's work.
 MANY_COLUMNS = {("linear_fit", "linear"), ("additive_fit", "level"), ("kernel_fit", "level")}
 INTERCEPT_PENALTY = 0.01  # just enough to keep the solver's matrix invertible
-START_NOISE = {"linear_fit": -0.5}  # as logarithms: few coefficients can afford to discount many rows
+# Few coefficients can afford to discount many rows, and to draw a sharp border. These are logarithms.
+START_NOISE, ROBUST_TERMS = {"linear_fit": -0.5}, {"linear_fit": {"linear": -2.0}}
 CALIBRATION = ["fit_scale", "fit_floor"]
 
 
@@ -33,7 +34,7 @@ def terms(config: NanoTabStreamConfig) -> dict[str, dict[str, float]]:
     known = ["linear", "bins", *coordinates(config)]
     return {
         fit: {part: start for part, start in parts.items() if part in known}
-        for fit, parts in TERMS.items()
+        for fit, parts in (TERMS | ROBUST_TERMS if config.robust_fits else TERMS).items()
         if getattr(config, fit)
     }
 

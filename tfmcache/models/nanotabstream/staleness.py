@@ -19,9 +19,8 @@ def is_stale(state: State, fields: Layout, ages: Tensor, longest_wait: int) -> T
     written, values = state["written"], fields["long_values"].split(state["long_values"].detach())
     is_due = (written % longest_wait == 0) | (written.clamp_max(ages.shape[1]) < HELD_WAITS * longest_wait)
     fitted_ages = ages - (written - state["refreshed_at"][:, 0, 0])[:, None]
-    groups = torch.stack(
-        [ages <= REFRESH_PERIOD, (fitted_ages > 0) & (fitted_ages <= COMPARED_ROWS)], 1
-    ).float()
+    spans = [(ages, REFRESH_PERIOD), (fitted_ages, COMPARED_ROWS)]
+    groups = torch.stack([(age > 0) & (age <= oldest) for age, oldest in spans], 1).float()
     errors = (values["labels"] - values["fit"]).square().sum(-1, keepdim=True)
     rows = groups.sum(-1).clamp_min(1)
     mean, square = (groups @ torch.cat([errors, errors * errors], -1) / rows[..., None]).unbind(-1)
