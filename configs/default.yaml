@@ -1,12 +1,10 @@
-# The shipped checkpoint, in two runs. The second has a lower rate, and fewer landmarks for a smaller state.
+# The shipped checkpoint, in two runs. The second has a lower rate, and lets fewer rows pass between refreshes.
 #   python train.py config=default out=runs/start
-#   python train.py config=default init=runs/start/model.safetensors nanotabstream.landmarks=48 lr=1.2e-3 \
-#     warmup_steps=20 seed=1 workers=2 stale_gradients=true steps=1524
-init: long-memory-1
-nanotabstream: {kernel_fit: true, linear_fit: false, key_bins: false, surprise: false, class_readout: false,
-  long_heads: 4, recent_heads: 3, probe_rows: 256, recent_rows: 256, solver_steps: 4}
-long_memory: {most_steps: 12, rate: 9.0e-3, code_rate: 0.04, sparsity: 0.035,
-  input_sparsity: 0.15, recent_share: 0.2, fresh_share: 0.1, tolerance: 0.12, solves_rare: true, spread_rows: 16}
+#   python train.py config=default init=runs/start/model.safetensors nanotabstream.longest_wait=256 lr=5e-4 \
+#     warmup_steps=20 seed=3 steps=1700
+init: long-memory-2
+nanotabstream: {linear_fit: true, robust_fits: true, solver_steps: 5, top_columns: 8,
+  key_bins: true, bins_beside_memory: false, recent_heads: 4, longest_wait: 512}
 prior:
   class_shares: [0.47, 0.17, 0.17, 0.09, 0.04, 0.03, 0.03]
   rare_share: 0.12
@@ -20,7 +18,10 @@ prior:
 batch: 6
 rows: 383  # one short of a refresh, which no scored row would use
 rare_weight: 4
-lr: 2.5e-3
+lr: 8.0e-4  # at twice that, the noise of so small a batch undoes what is learned
 gradient_clip: 0.15  # about the usual norm, so that a few wide or many-class batches do not decide
 warmup_steps: 50
-steps: 3450
+seed: 2
+steps: 3500
+workers: 2
+stale_gradients: true

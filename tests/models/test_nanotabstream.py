@@ -40,7 +40,7 @@ VARIANTS = {name: {name: False} for name in SWITCHES} | {
     "late records": {"late_records": True, "break_ties": True},
     "kernel fit": {"kernel_fit": True, "landmarks": 6, "top_columns": 2, "break_ties": True},
     "kernel fit alone": dict.fromkeys(SWITCHES, False) | {"kernel_fit": True},
-    "robust fits": {"robust_fits": True, "kernel_fit": True, "fitted_columns": 3, "break_ties": True},
+    "robust fits": {"robust_fits": True, "kernel_fit": True, "top_columns": 3, "break_ties": True},
     "bins without a memory": {"recall": True, "bins_beside_memory": False},
     "few binned columns": {"binned_columns": 2, "linear_fit": False},
     "other sizes": {"bins": 5, "top_columns": 2, "horizons": [4, 9], "lag_rows": 5, "recent_rows": 7},

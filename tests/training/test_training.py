@@ -17,7 +17,7 @@ from priors.drift import DRIFTS
 from tfmcache.errors import InputError
 from tfmcache.models import build_model
 from tfmcache.models.checkpoint import load_checkpoint, save_checkpoint
-from tfmcache.models.config import FAMILIES
+from tfmcache.models.config import FAMILIES, NanoTabStreamConfig
 from tfmcache.serving.replay import Replay
 from tfmcache.training.batches import draw_batch, predict_batch
 from tfmcache.training.config import load_config
@@ -232,14 +232,15 @@ def test_a_mistake_is_named(argument, message):
         load_config([argument])
 
 
-@pytest.mark.parametrize("name", ["default", "regressor"])
+@pytest.mark.parametrize("name", ["default", "long-memory-2", "regressor"])
 def test_the_recipe_is_the_one_that_made_the_shipped_checkpoint(name):
     recipe = asdict(load_config([f"config={name if name == 'default' else f'checkpoints/{name}'}"]))
     training = load_checkpoint(name).training
-    if name == "default":  # the recipe is its first run
+    if name != "regressor":  # the recipe is its first run
         training = training["started_from"]
-    for key in ("task", "window", "nanotabstream", "batch", "lr", "gradient_clip", "seed", "init", "prior"):
+    for key in ("task", "window", "batch", "lr", "gradient_clip", "seed", "init", "prior"):
         assert recipe[key] == training["config"][key]
+    assert recipe["nanotabstream"] == asdict(NanoTabStreamConfig(**training["config"]["nanotabstream"]))
     assert recipe["steps"] == training["metrics"]["step"]
 
 

@@ -82,7 +82,6 @@ class NanoTabStreamConfig:
     bins: int = 8  # of a column's ranks
     binned_columns: int = 1000  # the first ones, whose bins are in the long keys
     top_columns: int = 12  # those that pair evidence conditions on, and that the fits use in full
-    fitted_columns: int = 1000  # the most telling ones, whose values the fits use
     landmarks: int = 64  # the rows of the kernel fit
     solver_steps: int = 5
     longest_wait: int = 128  # rows between refreshes of a long ring while its fits hold; a multiple of 128

@@ -81,7 +81,7 @@ class Lateness:
     waiting: dict[int, list[Prediction]] = field(default_factory=dict)  # by row key, oldest first
     count: int = 0
     record_bytes: int = 0
-    agreement: Agreement = Agreement()
+    agreement: Agreement = field(default_factory=Agreement)
 
     @property
     def delay(self) -> int:

@@ -135,7 +135,7 @@ def column_evidence(
     `column_features` are (streams, columns, width) and `bin_features` (streams, columns, bins, 1). Also:
 
         present           (streams, columns, 1)
-        ranked, top       (streams, columns or top columns): their numbers, the most telling first
+        top               (streams, top columns): the numbers of the most telling ones
         contrast          (streams, columns, bins, bins): how differently two bins are labelled
         conditional_gain  (streams, top columns, bins, 2, columns): a column's gain given a top one's bin
     """
@@ -147,8 +147,7 @@ def column_evidence(
     ranked = gain[..., 0]
     if config.break_ties:
         ranked = ranked * (1 - TIE_MARGIN * torch.arange(ranked.shape[1], device=ranked.device))
-    ranked = ranked.sort(descending=True, stable=True).indices
-    top = ranked[:, : config.top_columns]
+    top = ranked.sort(descending=True, stable=True).indices[:, : config.top_columns]
 
     per_bin = table.sum(-1, keepdim=True)
     total = per_bin.sum(-2, keepdim=True) + 1e-6
@@ -156,7 +155,6 @@ def column_evidence(
     shares = (table + SHARE_PRIOR_ROWS * prior) / (per_bin + SHARE_PRIOR_ROWS)
     found = {
         "present": present,
-        "ranked": ranked,
         "top": top,
         "relevance": _log_gain(gain),
         "gains": _log_gain(gains),

@@ -1,11 +1,8 @@
 """The softmax or ridge regressions: fitted to the long ring at each refresh, and applied to each row."""
 
-from functools import cache
-
 import torch
 from torch import Tensor, nn
 
-from tfmcache.limits import MAX_COLUMNS
 from tfmcache.models.base import UNSEEN_LOGIT
 from tfmcache.models.config import NanoTabStreamConfig
 from tfmcache.models.nanotabstream import landmarks
@@ -21,8 +18,8 @@ TERMS = {
     "temporal_fit": {"level": 0.5, "step": 1.0, "deviation": 1.0},
     "kernel_fit": {"level": 0.5},  # and the landmarks
 }
-# These take `fitted_columns`. The other terms take the top columns only, which bounds the solver's work.
-MANY_COLUMNS = {("linear_fit", "linear"), ("additive_fit", "level"), ("kernel_fit", "level")}
+# These take every column. The other terms take the top columns only, which bounds the solver's work.
+EVERY_COLUMN = {("linear_fit", "linear"), ("additive_fit", "level"), ("kernel_fit", "level")}
 INTERCEPT_PENALTY = 0.01  # just enough to keep the solver's matrix invertible
 # Few coefficients can afford to discount many rows, and to draw a sharp border. These are logarithms.
 START_NOISE, ROBUST_TERMS = {"linear_fit": -0.5}, {"linear_fit": {"linear": -2.0}}
@@ -97,23 +94,21 @@ class Solver(nn.Module):
 
 
 def _design(
-    config: NanoTabStreamConfig, history: Named, ranked: Tensor, penalty: Tensor, field: Field
+    config: NanoTabStreamConfig, history: Named, top: Tensor, penalty: Tensor, field: Field
 ) -> tuple[Design, Tensor]:
     """Also each feature's place (streams, widths) among all fits' coefficients."""
     streams, slots, columns = history["level"].shape
-    stream, top = torch.arange(streams, device=ranked.device)[:, None], ranked[:, : config.top_columns]
-    fitted = ranked[:, : config.fitted_columns if config.fitted_columns < MAX_COLUMNS else None]
-    places = split(torch.arange(field.width, device=ranked.device), field.widths)
-
-    @cache
-    def values(part: str, is_top: bool) -> Tensor:
-        return history[part].mT[stream, top if is_top else fitted]
+    stream, every = (
+        torch.arange(streams, device=top.device)[:, None],
+        torch.arange(columns, device=top.device),
+    )
+    places = split(torch.arange(field.width, device=top.device), field.widths)
 
     def term(part: str, is_top: bool, penalty: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Features (streams, width, slots), their places in one fit, and their penalties."""
-        penalty = penalty.gather(1, taken := top if is_top else fitted)
+        penalty = penalty.gather(1, taken := top if is_top else every.expand(streams, -1))
         if part != "bins":
-            return values(part, is_top), places[part][taken], penalty
+            return history[part].mT[stream, taken], places[part][taken], penalty
         place = places[part].view(columns, -1)[taken].flatten(1)
         return history["top_bins"].mT, place, penalty.repeat_interleave(config.bins, 1)
 
@@ -125,7 +120,7 @@ def _design(
     for name, parts in terms(config).items():
         chosen = [
             intercept,
-            *(term(part, (name, part) not in MANY_COLUMNS, next(penalties)) for part in parts),
+            *(term(part, (name, part) not in EVERY_COLUMN, next(penalties)) for part in parts),
         ]
         if name == "temporal_fit":
             chosen += [whole(lag, history[lag].mT, 1.0) for lag in _lags(config)]
@@ -140,7 +135,7 @@ def _design(
 def fit(
     config: NanoTabStreamConfig,
     history: Named,
-    ranked: Tensor,
+    top: Tensor,
     weights: Tensor,
     penalty: Tensor,
     field: Field,
@@ -148,10 +143,10 @@ def fit(
 ) -> tuple[State, Named]:
     """The fits' tables, and each one's answers for the rows of the ring (streams, slots, classes).
 
-    ranked is (streams, columns), weights (streams, fits, slots) and penalty (streams, columns, terms).
+    top is (streams, top columns), weights (streams, fits, slots) and penalty (streams, columns, terms).
     `learned` is what the Solver gives.
     """
-    design, places = _design(config, history, ranked, penalty, field)
+    design, places = _design(config, history, top, penalty, field)
     labels, tables = history["labels"].mT.contiguous(), {}  # (streams, classes, slots)
     (streams, classes, _), fits = labels.shape, weights.shape[1]
     if config.regresses:

@@ -134,7 +134,7 @@ class Summary(nn.Module):
             weights = (fit_trust.exp() * filled[..., None]).mT
             learned = self.solver(context) if self.solver else None
             fitted = fits.fit(
-                config, history, found["ranked"], weights, penalty, fields["coefficients"], learned
+                config, history, found["top"], weights, penalty, fields["coefficients"], learned
             )
             tables |= fitted[0] | ({"known": known} if "known" in fields else {})
             slots |= fitted[1]
