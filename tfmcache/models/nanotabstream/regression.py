@@ -83,8 +83,9 @@ def fit_softmax(
     (streams, fits), the odds that a label was drawn at random, a row counts by the chance that its was not.
     """
     inverses, shares = design.inverses(CURVATURE * weights, 1e-3), class_shares(labels, weights)
-    is_absent, labels, weights = shares == 0, labels[:, None], weights[:, :, None]
-    intercepts = (shares + is_absent).log()
+    is_absent, counts = shares == 0, (weights @ labels.mT)[..., None]
+    intercepts = ((counts + 1) / (counts.sum(2, True) + 1)).log() * ~is_absent
+    labels, weights = labels[:, None], weights[:, :, None]
     coefficients = intercepts[..., 0].mT @ (design.members.cumsum(1) == 1).float().mul(design.members)
     logits = intercepts + is_absent * UNSEEN_LOGIT
     chance = None if noise is None else noise[..., None, None] * (shares * labels).sum(2, True) + 1e-9
