@@ -98,15 +98,13 @@ def _design(
 ) -> tuple[Design, Tensor]:
     """Also each feature's place (streams, widths) among all fits' coefficients."""
     streams, slots, columns = history["level"].shape
-    stream, every = (
-        torch.arange(streams, device=top.device)[:, None],
-        torch.arange(columns, device=top.device),
-    )
+    stream = torch.arange(streams, device=top.device)[:, None]
+    every_column = torch.arange(columns, device=top.device).expand(streams, -1)
     places = split(torch.arange(field.width, device=top.device), field.widths)
 
-    def term(part: str, is_top: bool, penalty: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def term(part: str, taken: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Features (streams, width, slots), their places in one fit, and their penalties."""
-        penalty = penalty.gather(1, taken := top if is_top else every.expand(streams, -1))
+        penalty = penalty.gather(1, taken)
         if part != "bins":
             return history[part].mT[stream, taken], places[part][taken], penalty
         place = places[part].view(columns, -1)[taken].flatten(1)
@@ -118,10 +116,9 @@ def _design(
     penalties, fits = iter(penalty.unbind(-1)), list[tuple[Tensor, ...]]()
     intercept = whole("one", penalty.new_ones(streams, 1, slots), INTERCEPT_PENALTY)
     for name, parts in terms(config).items():
-        chosen = [
-            intercept,
-            *(term(part, (name, part) not in EVERY_COLUMN, next(penalties)) for part in parts),
-        ]
+        chosen = [intercept]
+        for part in parts:
+            chosen.append(term(part, every_column if (name, part) in EVERY_COLUMN else top, next(penalties)))
         if name == "temporal_fit":
             chosen += [whole(lag, history[lag].mT, 1.0) for lag in _lags(config)]
         if name == "kernel_fit":
@@ -152,9 +149,8 @@ def fit(
     if config.regresses:
         found, answers = fit_ridge(design, labels, weights, config.solver_steps)
     else:
-        found, answers = fit_softmax(
-            design, labels, weights, *learned or [labels.new_ones(config.solver_steps)]
-        )
+        strides, noise = learned or (labels.new_ones(config.solver_steps), None)
+        found, answers = fit_softmax(design, labels, weights, strides, noise)
     if learned:
         scale, floor = calibration(answers, labels, weights)
         answers = torch.addcmul(floor, answers, scale)

@@ -68,10 +68,11 @@ def fit_ridge(design: Design, labels: Tensor, weights: Tensor, steps: int) -> tu
     return coefficients, answers
 
 
-def class_shares(labels: Tensor, weights: Tensor) -> Tensor:
-    """(streams, fits, classes, 1), where a class with no row has none."""
-    counts = (weights @ labels.mT + 1) * labels.amax(-1)[:, None]
-    return (counts / counts.sum(-1, keepdim=True))[..., None]
+def _class_counts(labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Weighted counts and smoothed shares (streams, fits, classes, 1). A class with no row has neither."""
+    counts = weights @ labels.mT
+    smoothed = (counts + 1) * labels.amax(-1)[:, None]
+    return counts[..., None], (smoothed / smoothed.sum(-1, keepdim=True))[..., None]
 
 
 def fit_softmax(
@@ -82,8 +83,9 @@ def fit_softmax(
     It takes a step of conjugate gradients for each of the strides (steps, fits), which scale it. With `noise`
     (streams, fits), the odds that a label was drawn at random, a row counts by the chance that its was not.
     """
-    inverses, shares = design.inverses(CURVATURE * weights, 1e-3), class_shares(labels, weights)
-    is_absent, counts = shares == 0, (weights @ labels.mT)[..., None]
+    inverses = design.inverses(CURVATURE * weights, 1e-3)
+    counts, shares = _class_counts(labels, weights)
+    is_absent = shares == 0
     intercepts = ((counts + 1) / (counts.sum(2, True) + 1)).log() * ~is_absent
     labels, weights = labels[:, None], weights[:, :, None]
     coefficients = intercepts[..., 0].mT @ (design.members.cumsum(1) == 1).float().mul(design.members)
@@ -121,7 +123,7 @@ def calibration(answers: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tenso
 
     A fit that discounts random labels draws a sharp border, and leaves those labels out of its answers.
     """
-    shares = class_shares(labels, weights)
+    _, shares = _class_counts(labels, weights)
     claimed = (answers - shares) * weights[:, :, None]
     met, made = ((claimed * (part - shares)).sum((2, 3), True) + 1e-3 for part in (labels[:, None], answers))
     kept = (met / made).clamp(0, 1)
